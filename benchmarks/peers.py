@@ -1,0 +1,41 @@
+"""Rival implementations, each loaded on demand and called with the arguments that ours takes."""
+
+from collections.abc import Callable
+
+import torch
+
+from kernelzoo_bench.case import Function, require
+
+EPS = 1e-6
+_LIGER = "liger_kernel.transformers.functional"
+
+
+def compiled(reference: Function) -> Callable[[], Function]:
+    def load() -> Function:
+        # Each shape gets its own static kernel, and dynamo stops after a few shapes unless reset.
+        torch.compiler.reset()
+        return torch.compile(reference, fullgraph=True, dynamic=False)
+
+    return load
+
+
+def torch_rms_norm() -> Function:
+    return lambda x, weight: torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
+
+
+def liger_rms_norm() -> Function:
+    norm = require(_LIGER, "liger_rms_norm")
+    return lambda x, weight: norm(x, weight, EPS)
+
+
+def liger_add_rms_norm() -> Function:
+    norm = require(_LIGER, "liger_fused_add_rms_norm")
+    return lambda x, residual, weight: norm(x, residual, weight, EPS)
+
+
+def flashinfer_rms_norm() -> Function:
+    return require("flashinfer.norm", "rmsnorm")
+
+
+def flashinfer_fused_add_rmsnorm() -> Function:
+    return require("flashinfer.norm", "fused_add_rmsnorm")

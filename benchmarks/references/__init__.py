@@ -1,0 +1,1 @@
+"""Plain PyTorch definitions of the ops: the eager baselines, and in fp64 the oracle."""

@@ -1,0 +1,1 @@
+"""RMSNorm, alone or fused with the residual add before it."""

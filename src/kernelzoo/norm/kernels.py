@@ -1,0 +1,261 @@
+"""Triton kernels of the norms.
+
+A program works on tiles of ROWS rows by BLOCK columns. A row that fits in BLOCK is read once and
+reduced in registers. A wider one is cut into several tiles, which read the row's sums from a
+buffer that `rms_norm_row_sums` has filled. Outputs are dense unless they have a stride argument.
+ALIGN divides the width and every stride, which is what allows vector loads. SUMS is the dtype in
+which sums are kept; everything else is fp32.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.overlap import await_inputs, prefetch_rows
+
+
+@triton.jit
+def _inverse_rms(sum_squares, eps, WIDTH: tl.constexpr):
+    if sum_squares.dtype == tl.float64:
+        return 1.0 / tl.sqrt(sum_squares / WIDTH + eps)
+    else:
+        return tl.rsqrt(sum_squares * (1.0 / WIDTH) + eps)
+
+
+@triton.jit
+def _columns(block, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    if WIDTH <= BLOCK:
+        return tl.arange(0, BLOCK)
+    else:
+        return tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def _tile(ptr, row, stride, column, ALIGN: tl.constexpr):
+    return ptr + tl.multiple_of(row * stride, ALIGN)[:, None] + column[None, :]
+
+
+@triton.jit
+def _load(ptr, row, stride, column, mask, ALIGN: tl.constexpr):
+    return tl.load(_tile(ptr, row, stride, column, ALIGN), mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_scale(weight_ptr, column, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
+    scale = tl.load(weight_ptr + column[None, :], column[None, :] < WIDTH, 0.0).to(tl.float32)
+    return scale if OFFSET == 0 else scale + OFFSET
+
+
+@triton.jit
+def _mask(row, rows, column, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    mask = column[None, :] < WIDTH
+    if ROWS > 1:
+        mask = mask & (row[:, None] < rows)
+    return mask
+
+
+@triton.jit
+def _add(x, residual, ROUND_TO: tl.constexpr):
+    summed = x + residual
+    if ROUND_TO is not None:
+        summed = summed.to(ROUND_TO).to(tl.float32)
+    return summed
+
+
+@triton.jit(do_not_specialize=["rows", "x_stride", "residual_stride"])
+def rms_norm_fwd(
+    x_ptr,
+    residual_ptr,
+    weight_ptr,
+    normed_ptr,
+    summed_ptr,
+    sums_ptr,
+    rows,
+    x_stride,
+    residual_stride,
+    eps,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SUMS: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Norm x, or x + residual. IN_PLACE writes over both, and rounds nothing but what it stores."""
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    first = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS
+    if PREFETCH:
+        count = tl.minimum(rows - first, ROWS)
+        prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
+        if residual_ptr is not None:
+            prefetch_rows(residual_ptr + first * residual_stride, residual_stride, count, WIDTH)
+        prefetch_rows(weight_ptr, 0, first == 0, WIDTH)
+    row = first + tl.arange(0, ROWS)
+    column = _columns(tl.program_id(0) % BLOCKS, WIDTH, BLOCK)
+    mask = _mask(row, rows, column, WIDTH, ROWS)
+    await_inputs(OVERLAP)
+
+    x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
+    scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
+    dtype: tl.constexpr = (x_ptr if summed_ptr is None else summed_ptr).dtype.element_ty
+    if residual_ptr is not None:
+        residual = _load(residual_ptr, row, residual_stride, column, mask, ALIGN)
+        if IN_PLACE:
+            x = _add(x, residual, None)
+        else:
+            x = _add(x, residual, dtype)
+            tl.store(_tile(summed_ptr, row, WIDTH, column, ALIGN), x, mask)
+    if sums_ptr is None:
+        sum_squares = tl.sum((x * x).to(SUMS), 1)
+    else:
+        sum_squares = tl.load(sums_ptr + 2 * row)
+    normed = x * _inverse_rms(sum_squares, eps, WIDTH).to(tl.float32)[:, None]
+    if IN_PLACE:
+        # After the reduction, so that every warp of the row has read what is overwritten here.
+        tl.store(_tile(residual_ptr, row, residual_stride, column, ALIGN), x, mask)
+        tl.store(_tile(x_ptr, row, x_stride, column, ALIGN), normed * scale, mask)
+    else:
+        if OFFSET == 0:
+            normed = normed.to(dtype).to(tl.float32)
+        tl.store(_tile(normed_ptr, row, WIDTH, column, ALIGN), normed * scale, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "grad_normed_stride", "grad_summed_stride", "x_stride"])
+def rms_norm_bwd(
+    grad_normed_ptr,
+    grad_summed_ptr,
+    x_ptr,
+    weight_ptr,
+    grad_x_ptr,
+    partials_ptr,
+    sums_ptr,
+    rows,
+    grad_normed_stride,
+    grad_summed_stride,
+    x_stride,
+    eps,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SUMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Write x's gradient, and one row of `partials` for each program: its share of the weight's.
+
+    The inverse RMS is recomputed: x is in registers anyway, and the forward pass saves nothing.
+    """
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    part, parts = tl.program_id(0) // BLOCKS, tl.num_programs(0) // BLOCKS
+    tiles = (rows - 1) // ROWS + 1
+    if PREFETCH:
+        first = part.to(tl.int64) * ROWS
+        count = tl.minimum(rows - first, ROWS)
+        prefetch_rows(
+            grad_normed_ptr + first * grad_normed_stride, grad_normed_stride, count, WIDTH
+        )
+        prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
+    column = _columns(tl.program_id(0) % BLOCKS, WIDTH, BLOCK)
+    await_inputs(OVERLAP)
+
+    scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
+    grad_weight = tl.zeros((ROWS, BLOCK), SUMS)
+    for tile in tl.range(part, tiles, parts, num_stages=STAGES):
+        row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
+        mask = _mask(row, rows, column, WIDTH, ROWS)
+        x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
+        grad = _load(grad_normed_ptr, row, grad_normed_stride, column, mask, ALIGN)
+        if grad_summed_ptr is not None:
+            grad_summed = _load(grad_summed_ptr, row, grad_summed_stride, column, mask, ALIGN)
+        scaled = grad * scale
+        if sums_ptr is None:
+            # Joined, the two sums share one pass through shared memory and its barriers.
+            sum_squares, dot = tl.split(tl.sum(tl.join(x * x, scaled * x).to(SUMS), 1))
+        else:
+            sum_squares, dot = tl.load(sums_ptr + 2 * row), tl.load(sums_ptr + 2 * row + 1)
+        inverse_rms = _inverse_rms(sum_squares, eps, WIDTH)
+        if ROWS > 1:
+            # With eps 0, a row past the end would put 0 * inf into the weight's gradient.
+            inverse_rms = tl.where(row < rows, inverse_rms, 0.0)
+        along = (dot * inverse_rms * (1.0 / WIDTH)).to(tl.float32)[:, None]
+        factor = inverse_rms.to(tl.float32)[:, None]
+        normed = x * factor
+        grad_x = (scaled - normed * along) * factor
+        if grad_summed_ptr is not None:
+            grad_x += grad_summed
+        tl.store(_tile(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x, mask)
+        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32:
+            # The weight multiplied the rounded values, and its gradient is fine enough to show it.
+            normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
+        grad_weight += grad * normed
+    if partials_ptr is not None:
+        partial_ptr = partials_ptr + part.to(tl.int64) * WIDTH
+        tl.store(partial_ptr + column, tl.sum(grad_weight, 0), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def rms_norm_bwd_weight(
+    partials_ptr,
+    grad_weight_ptr,
+    parts,
+    WIDTH: tl.constexpr,
+    SUMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Sum the partial weight gradients in a fixed order, which atomics would not keep."""
+    column = _columns(tl.program_id(0), WIDTH, BLOCK)
+    await_inputs(OVERLAP)
+    total = tl.zeros((ROWS, BLOCK), SUMS)
+    for first in range(0, parts, ROWS):
+        part = tl.cast(first, tl.int64) + tl.arange(0, ROWS)
+        mask = _mask(part, parts, column, WIDTH, ROWS)
+        total += tl.load(partials_ptr + part[:, None] * WIDTH + column[None, :], mask, 0.0)
+    tl.store(grad_weight_ptr + column, tl.sum(total, 0).to(tl.float32), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["x_stride", "other_stride"])
+def rms_norm_row_sums(
+    x_ptr,
+    other_ptr,
+    weight_ptr,
+    sums_ptr,
+    x_stride,
+    other_stride,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SUMS: tl.constexpr,
+    ROUND_SUM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """For each wide row, store its sum of squares and its dot product with the scaled gradient.
+
+    Given a weight, `other` is that gradient. Without one it is the residual, if there is any.
+    """
+    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    await_inputs(OVERLAP)
+    squares = tl.zeros((1, BLOCK), SUMS)
+    products = tl.zeros((1, BLOCK), SUMS)
+    for block in range((WIDTH + BLOCK - 1) // BLOCK):
+        column = _columns(block, WIDTH, BLOCK)
+        mask = column[None, :] < WIDTH
+        x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
+        if other_ptr is not None:
+            other = _load(other_ptr, row, other_stride, column, mask, ALIGN)
+            if weight_ptr is not None:
+                products += other * _load_scale(weight_ptr, column, WIDTH, OFFSET) * x
+            elif ROUND_SUM:
+                x = _add(x, other, x_ptr.dtype.element_ty)
+            else:
+                x = _add(x, other, None)
+        squares += x * x
+    tl.store(sums_ptr + 2 * row, tl.sum(squares, 1))
+    tl.store(sums_ptr + 2 * row + 1, tl.sum(products, 1))

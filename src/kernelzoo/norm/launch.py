@@ -1,0 +1,226 @@
+"""Plans for the norms on a GPU: grids, buffers and bound launches.
+
+Each function takes example tensors and returns a function for all calls like that one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime import layout
+from ..runtime.device import Device
+from ..runtime.launcher import Launch
+from . import kernels, tiles
+from .dtypes import backward_sums_in_fp64, forward_sums_in_fp64, output_dtypes
+
+Result = TypeVar("Result")
+
+
+def forward(
+    device: Device, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    normed_dtype, summed_dtype = output_dtypes(x, residual, weight, offset)
+    new_normed, new_summed = _allocator(x, normed_dtype), _allocator(x, summed_dtype)
+    launch = _forward_launch(device, x, residual, eps, offset, in_place=False)
+
+    def run(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        normed = new_normed(x)
+        summed = None if residual is None else new_summed(x)
+        launch(x, residual, weight, normed, summed, None)
+        return normed, x if summed is None else summed
+
+    return _with_dense_rows(run, x, residual, weight)
+
+
+def in_place(
+    device: Device, input: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> Callable[..., None]:
+    launch = _forward_launch(device, input, residual, eps, 0.0, in_place=True)
+
+    def run(input: Tensor, residual: Tensor, weight: Tensor) -> None:
+        launch(input, residual, weight, None, None, None)
+
+    return _with_dense_rows(run, input, residual, weight, written=2)
+
+
+def backward(
+    device: Device,
+    grad_normed: Tensor,
+    grad_summed: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    offset: float,
+    weight_grad: bool,
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    new_grad_x, new_grad_weight = _allocator(x, x.dtype), _allocator(weight, weight.dtype)
+    if x.numel() == 0:
+        return lambda _, __, x, weight: (
+            new_grad_x(x),
+            new_grad_weight(weight).zero_() if weight_grad else None,
+        )
+    width = x.shape[-1]
+    rows = x.numel() // width
+    fp64 = backward_sums_in_fp64(x, weight, offset)
+    tile, parts = tiles.backward(device, rows, width, fp64)
+    strides = {
+        "grad_normed_stride": _stride(grad_normed),
+        "grad_summed_stride": _stride(grad_summed),
+        "x_stride": _stride(x),
+    }
+    shared = _constants(width, strides, offset, fp64)
+    main = Launch(
+        kernels.rms_norm_bwd,
+        (parts * tile.blocks(width),),
+        device,
+        warps=tile.warps,
+        rows=rows,
+        eps=eps,
+        ROWS=tile.rows,
+        BLOCK=tile.block,
+        STAGES=tile.stages,
+        PREFETCH=tile.prefetch,
+        **strides,
+        **shared,
+    ).run
+    row_sums = _row_sums(device, x, grad_normed, shared) if width > tile.block else None
+    total = tiles.weight_grad(parts, width)
+    sum_partials = Launch(
+        kernels.rms_norm_bwd_weight,
+        (total.blocks(width),),
+        device,
+        warps=total.warps,
+        parts=parts,
+        WIDTH=width,
+        SUMS=shared["SUMS"],
+        ROWS=total.rows,
+        BLOCK=total.block,
+    ).run
+
+    def run(
+        grad_normed: Tensor, grad_summed: Tensor | None, x: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        grad_x = new_grad_x(x)
+        partials = x.new_empty((parts, width), dtype=torch.float32) if weight_grad else None
+        sums = None if row_sums is None else row_sums(x, grad_normed, weight)
+        main(grad_normed, grad_summed, x, weight, grad_x, partials, sums)
+        if partials is None:
+            return grad_x, None
+        grad_weight = new_grad_weight(weight)
+        sum_partials(partials, grad_weight)
+        return grad_x, grad_weight
+
+    return _with_dense_rows(run, grad_normed, grad_summed, x, weight)
+
+
+def _forward_launch(
+    device: Device, x: Tensor, residual: Tensor | None, eps: float, offset: float, *, in_place: bool
+) -> Callable[..., None]:
+    """Bind `rms_norm_fwd`. Callers pass None for the row sums, which are added where needed."""
+    if x.numel() == 0:
+        return lambda *tensors: None
+    width = x.shape[-1]
+    rows = x.numel() // width
+    fp64 = forward_sums_in_fp64(x, residual)
+    tile = tiles.forward(device, rows, width, fp64)
+    strides = {"x_stride": _stride(x), "residual_stride": _stride(residual)}
+    shared = _constants(width, strides, offset, fp64)
+    main = Launch(
+        kernels.rms_norm_fwd,
+        (tile.row_tiles(rows) * tile.blocks(width),),
+        device,
+        warps=tile.warps,
+        rows=rows,
+        eps=eps,
+        IN_PLACE=in_place,
+        ROWS=tile.rows,
+        BLOCK=tile.block,
+        PREFETCH=tile.prefetch,
+        **strides,
+        **shared,
+    ).run
+    if width <= tile.block:
+        return main
+    # Operands of different dtypes promote to fp32, where the sum needs no rounding.
+    round_sum = not in_place and residual is not None and residual.dtype == x.dtype
+    row_sums = _row_sums(device, x, residual, shared, round_sum=round_sum)
+    return lambda x, residual, weight, normed, summed, _: main(
+        x, residual, weight, normed, summed, row_sums(x, residual, None)
+    )
+
+
+def _constants(width: int, strides: dict[str, int], offset: float, fp64: bool) -> dict[str, object]:
+    return {
+        "WIDTH": width,
+        "ALIGN": layout.alignment(width, *strides.values()),
+        "OFFSET": offset,
+        "SUMS": tl.float64 if fp64 else tl.float32,
+    }
+
+
+def _row_sums(
+    device: Device,
+    x: Tensor,
+    other: Tensor | None,
+    shared: dict[str, object],
+    *,
+    round_sum: bool = False,
+) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
+    rows = x.numel() // x.shape[-1]
+    dtype = torch.float64 if shared["SUMS"] == tl.float64 else torch.float32
+    launch = Launch(
+        kernels.rms_norm_row_sums,
+        (rows,),
+        device,
+        warps=tiles.WIDE_WARPS,
+        x_stride=_stride(x),
+        other_stride=_stride(other),
+        ROUND_SUM=round_sum,
+        BLOCK=tiles.WIDE_BLOCK,
+        **shared,
+    )
+
+    def run(x: Tensor, other: Tensor | None, weight: Tensor | None) -> Tensor:
+        sums = x.new_empty((rows, 2), dtype=dtype)
+        launch.run(x, other, weight, sums)
+        return sums
+
+    return run
+
+
+def _allocator(like: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Return the cheapest way to allocate a dense output shaped like its argument."""
+    if like.is_contiguous() and like.dtype == dtype:
+        return torch.empty_like
+    return partial(torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _stride(tensor: Tensor | None) -> int:
+    """Return the row stride that a kernel sees, after any copy by `_with_dense_rows`."""
+    if tensor is None:
+        return 0
+    stride = layout.row_stride(tensor)
+    return tensor.shape[-1] if stride is None else stride
+
+
+def _with_dense_rows(
+    run: Callable[..., Result], *examples: Tensor | None, written: int = 0
+) -> Callable[..., Result]:
+    """Give `run` copies of the tensors that kernels cannot walk; copy the first `written` back."""
+    copied = [i for i, t in enumerate(examples) if t is not None and layout.row_stride(t) is None]
+    if not copied:
+        return run
+
+    def run_on_copies(*tensors: Tensor) -> Result:
+        dense = [t.contiguous() if i in copied else t for i, t in enumerate(tensors)]
+        result = run(*dense)
+        for i in copied:
+            if i < written:
+                tensors[i].copy_(dense[i])
+        return result
+
+    return run_on_copies

@@ -1,0 +1,47 @@
+"""Argument checks. Each error names the argument, what came and what was expected."""
+
+import math
+
+import torch
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_DEVICE_TYPES = ("cuda", "cpu", "meta")
+
+
+def float_tensors(**tensors: object) -> None:
+    """Require dense fp32, fp16 or bf16 tensors, all on the device of the first."""
+    first: tuple[str, torch.device] | None = None
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+        if tensor.dtype not in _FLOATS:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype}; expected float32, float16 or bfloat16"
+            )
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+        if tensor.device.type not in _DEVICE_TYPES:
+            raise ValueError(f"{name} is on {tensor.device}; expected a CUDA device or the CPU")
+        if first is None:
+            first = (name, tensor.device)
+        elif tensor.device != first[1]:
+            raise ValueError(f"{name} is on {tensor.device}; expected {first[1]}, like {first[0]}")
+
+
+def shape(name: str, tensor: torch.Tensor, expected: tuple[int, ...], why: str) -> None:
+    if tuple(tensor.shape) != tuple(expected):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, {why}")
+
+
+def dtype(name: str, tensor: torch.Tensor, expected: torch.dtype, why: str) -> None:
+    if tensor.dtype != expected:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {expected}, {why}")
+
+
+def number(name: str, value: object, minimum: float = -math.inf) -> None:
+    """Require a finite Python number that is at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a float")
+    if not (-math.inf < value < math.inf and value >= minimum):
+        bound = "" if minimum == -math.inf else f" of at least {minimum}"
+        raise ValueError(f"{name} is {value}; expected a finite number{bound}")

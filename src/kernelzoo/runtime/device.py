@@ -1,0 +1,44 @@
+"""The facts about a device that tile rules depend on."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that runs Triton kernels."""
+
+    index: int | None
+    """The CUDA ordinal, or None for Triton's interpreter."""
+    capability: int
+    """Compute capability, as in sm_90."""
+    multiprocessors: int
+
+    @property
+    def dependent_launch(self) -> bool:
+        """Whether a kernel can start while the one before it drains."""
+        return self.capability >= 90
+
+
+# Few multiprocessors, so that small inputs already take several trips round a persistent loop.
+_INTERPRETER = Device(index=None, capability=0, multiprocessors=2)
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def describe(device: torch.device) -> Device | None:
+    """Return the facts about `device`, or None where ops take the portable path."""
+    if device.type != "cuda":
+        return _INTERPRETER if device.type == "cpu" and _interpreting() else None
+    properties = torch.cuda.get_device_properties(device)
+    capability = 10 * properties.major + properties.minor
+    if torch.version.hip or capability < 80:
+        raise RuntimeError(
+            f"kernelzoo needs an NVIDIA GPU of compute capability 8.0 or later; {device} is "
+            f"{properties.name} ({properties.major}.{properties.minor})"
+        )
+    return Device(device.index, capability, properties.multi_processor_count)

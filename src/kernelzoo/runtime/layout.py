@@ -1,0 +1,64 @@
+"""Where a tensor's elements lie in memory."""
+
+import math
+
+import numpy as np
+import torch
+
+
+def row_stride(tensor: torch.Tensor) -> int | None:
+    """Return the step between rows, if a kernel can walk `tensor` as evenly spaced dense rows."""
+    *sizes, width = tensor.shape
+    *strides, column_stride = tensor.stride()
+    if width > 1 and column_stride != 1:
+        return None
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False):
+        if outer != size * inner:
+            return None
+    return axes[-1][1] if axes else width
+
+
+def alignment(*steps: int) -> int:
+    """Return the largest power of two, up to 16 elements, that divides every step."""
+    return math.gcd(16, *steps)
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """Return the distance from a tensor's first byte to just past its last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    """Whether two elements may share an address, as after `expand` or `unfold`."""
+    if tensor.numel() == 0:
+        return False
+    reach = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if step < reach:
+                return True
+            reach += (size - 1) * step
+    return False
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether any byte belongs to both. Column slices of one buffer interleave but share none."""
+    return np.shares_memory(np.asarray(_Addresses(first)), np.asarray(_Addresses(second)))
+
+
+class _Addresses:
+    """Shows NumPy's exact overlap solver a tensor's addresses, which it never dereferences."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        size = tensor.element_size()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(step * size for step in tensor.stride()),
+            "typestr": f"|V{size}",
+        }

@@ -1,0 +1,53 @@
+"""Device functions that overlap a kernel with the one before it (sm_90 and later)."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Wait until earlier kernels have finished, then let the next one start being scheduled."""
+    if OVERLAP:
+        gdc_wait()
+        # Not before the wait: the next kernel may assume that all but this one are complete.
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_rows(first_ptr, stride, count, WIDTH: tl.constexpr):
+    """Ask for `count` rows, at most one for each thread, to be brought into L2.
+
+    This is safe before `await_inputs`. L2 is where the GPU's writes become coherent, so a line
+    fetched early still receives whatever an earlier kernel has yet to store in it.
+    """
+    ITEM_BYTES: tl.constexpr = first_ptr.dtype.element_ty.primitive_bitwidth // 8
+    # The instruction takes whole 16-byte units. Rounding outward never leaves the row's pages.
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred wanted;
+        .reg .b32 row, size;
+        .reg .b64 start, end;
+        mov.u32 row, %tid.x;
+        setp.lt.s32 wanted, row, $3;
+        cvt.u64.u32 start, row;
+        mad.lo.s64 start, start, $2, $1;
+        add.s64 end, start, $4;
+        and.b64 start, start, -16;
+        and.b64 end, end, -16;
+        sub.s64 end, end, start;
+        cvt.u32.u64 size, end;
+        @wanted cp.async.bulk.prefetch.L2.global [start], size;
+        mov.u32 $0, 0;
+        }""",
+        "=r,l,l,r,l",
+        [
+            first_ptr.to(tl.int64),
+            tl.cast(stride, tl.int64) * ITEM_BYTES,
+            tl.cast(count, tl.int32),
+            tl.full((), WIDTH * ITEM_BYTES + 15, tl.int64),
+        ],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,170 @@
+"""The base class that turns a declared case into asv benchmarks."""
+
+import math
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from ..case import Case
+from ..history import figures
+from ..history.journal import Journal
+from ..history.records import CaseId, Measurement, Param
+from ..measure.supervisor import Supervisor
+from ..measure.waiting import WaitedCall
+from .handover import JOURNAL_VARIABLE
+
+HARNESS_REVISION = 1
+"""Raise this when a change to `measure/` makes new figures incomparable with stored ones."""
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Tracked = float | dict[str, Any]
+
+
+def _tracks(figure: Callable[..., Any], unit: str, **traits: bool) -> Callable[[Method], Method]:
+    """Describe a benchmark in `benchmarks.json`, which is where the plugin's commands look."""
+
+    def describe(method: Method) -> Method:
+        vars(method).update(traits, figure=figure.__name__, unit=unit, kernel_case=True)
+        return method
+
+    return describe
+
+
+def _tracked(samples: list[float]) -> Tracked:
+    if len(samples) > 1:
+        # asv computes a median, an interval and significance only from this shape.
+        return {"samples": [float(f"{sample:.5g}") for sample in samples], "number": 1}
+    return samples[0] if samples else math.nan
+
+
+class KernelBenchmark(ABC):
+    """Subclasses give `params`, `param_names` and `case`, and inherit every benchmark below."""
+
+    params: ClassVar[Sequence[Sequence[Param]]] = ()
+    """One list of values for each name. They must be the same on every machine."""
+    param_names: ClassVar[Sequence[str]] = ()
+    headline: ClassVar[Sequence[Sequence[Param]] | None] = None
+    """The parameter lists of `time_call`, which starts a process for each. Default: the first."""
+    revision: ClassVar[int] = 1
+    """Raise this when the case changes enough that its history should start again."""
+    timeout: ClassVar[float] = 300
+    """Seconds for one case, with time for peers that compile at their first call."""
+    version: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        for name in ("params", "headline"):
+            _check_axes(cls, name)
+        cls.version = f"{HARNESS_REVISION}.{cls.revision}"
+        cls.time_call = _time_call(cls)  # type: ignore[attr-defined]
+
+    @abstractmethod
+    def case(self, *params: Any) -> Case:
+        """Declare the case for one combination of parameters."""
+
+    @classmethod
+    def suite_name(cls) -> str:
+        return ".".join([*cls.__module__.split(".")[1:], cls.__name__])
+
+    @classmethod
+    def case_id(cls, params: Sequence[Param]) -> CaseId:
+        return CaseId(
+            cls.suite_name(), dict(zip(cls.param_names, params, strict=True)), cls.version
+        )
+
+    def setup(self, *params: Param) -> None:
+        """Fetch this case's measurement. A case that is wrong or has failed is never timed."""
+        self.measurement = _measurement(type(self), params)
+        if self.measurement.status == "skipped":
+            raise NotImplementedError(self.measurement.reason)
+        if self.measurement.status != "ok":
+            raise RuntimeError(f"{self.measurement.status}: {self.measurement.reason}")
+
+    @_tracks(figures.latency, "seconds")
+    def track_latency(self, *params: Param) -> Tracked:
+        """Device time of one call, from a CUDA graph on a cold L2."""
+        return _tracked(figures.latency(self.measurement))
+
+    @_tracks(figures.host_cost, "seconds", host_clock=True)
+    def track_host_cost(self, *params: Param) -> Tracked:
+        """What issuing one call costs the Python thread."""
+        return _tracked(figures.host_cost(self.measurement))
+
+    @_tracks(figures.speedup, "x", higher_is_better=True)
+    def track_speedup(self, *params: Param) -> Tracked:
+        """Eager PyTorch's latency over ours."""
+        return _tracked(figures.speedup(self.measurement))
+
+    @_tracks(figures.speedup_vs_peer, "x", higher_is_better=True)
+    def track_speedup_vs_peer(self, *params: Param) -> Tracked:
+        """The fastest installed peer's latency over ours."""
+        return _tracked(figures.speedup_vs_peer(self.measurement))
+
+    @_tracks(figures.peak_memory, "bytes")
+    def track_peak_memory(self, *params: Param) -> Tracked:
+        """The most device memory that one call holds, beyond its inputs."""
+        return _tracked(figures.peak_memory(self.measurement))
+
+    @_tracks(figures.error, "relative")
+    def track_error(self, *params: Param) -> Tracked:
+        """Relative L2 error against the fp64 reference."""
+        return _tracked(figures.error(self.measurement))
+
+    @_tracks(figures.ceiling_share, "%", higher_is_better=True)
+    def track_ceiling_share(self, *params: Param) -> Tracked:
+        """GB/s or TFLOP/s, as a share of what this card was measured to reach."""
+        return _tracked(figures.ceiling_share(self.measurement))
+
+
+def _check_axes(suite: type[KernelBenchmark], name: str) -> None:
+    axes = getattr(suite, name)
+    if axes is None:
+        return
+    if len(axes) != len(suite.param_names) or not all(
+        isinstance(axis, list | tuple) and axis and all(isinstance(v, Param) for v in axis)
+        for axis in axes
+    ):
+        raise TypeError(
+            f"{suite.__name__}.{name} is {axes!r}; expected one list of numbers or strings for "
+            f"each of param_names {list(suite.param_names)}"
+        )
+
+
+def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
+    """Each class needs its own function, because asv reads the parameters from the function."""
+
+    @cache  # asv runs `setup` again before every call.
+    def prepared(*params: Param) -> WaitedCall:
+        return WaitedCall(suite().case(*params))
+
+    def time_call(self: KernelBenchmark, *params: Param) -> None:
+        """What a Python caller waits for one call and a synchronisation."""
+        prepared(*params).call()
+
+    def setup(*params: Param) -> None:
+        prepared(*params).reset()
+
+    vars(time_call).update(
+        setup=setup,
+        params=suite.headline or [axis[:1] for axis in suite.params],
+        number=1,
+        rounds=1,
+        repeat=(10, 100, 1.0),
+        kernel_case=True,
+        host_clock=True,
+    )
+    return time_call
+
+
+@cache
+def _measurement(suite: type[KernelBenchmark], params: tuple[Param, ...]) -> Measurement:
+    case = suite.case_id(params)
+    if journal := os.environ.get(JOURNAL_VARIABLE):
+        return Journal(Path(journal)).read().cases[str(case)]
+    # Without the plugin nothing has been measured in advance. This is slow, but right.
+    folder = Path(sys.modules[suite.__module__.partition(".")[0]].__path__[0])
+    with Supervisor(folder) as supervisor:
+        return supervisor.measure(case, timeout_seconds=suite.timeout)

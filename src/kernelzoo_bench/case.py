@@ -1,0 +1,90 @@
+"""A case: one call on seeded inputs, with everything needed to judge and time it."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+Outputs = tuple[Tensor, ...]
+
+
+class Unavailable(NotImplementedError):
+    """The thing to be measured is not installed, or does not exist at this commit."""
+
+
+def require(module: str, name: str) -> Function:
+    """Import `name` from `module`. A missing one is `Unavailable`; a broken one raises as it is."""
+    try:
+        found: Any = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name and f"{module}.".startswith(f"{error.name}."):
+            raise Unavailable(f"{error.name} is not installed") from None
+        raise
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise Unavailable(f"{module} has no {name}")
+        found = getattr(found, part)
+    function: Function = found
+    return function
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"dtype is {name!r}; expected a torch dtype such as 'bfloat16'")
+    return dtype
+
+
+class Draw:
+    """Seeded random tensors on the device being measured."""
+
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(
+        self, *shape: int, dtype: torch.dtype, mean: float = 0, std: float = 1, grad: bool = False
+    ) -> Tensor:
+        values = torch.empty(shape, device=self.device).normal_(mean, std, generator=self.generator)
+        return values.to(dtype).requires_grad_(grad)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    inputs: Callable[[Draw], Sequence[Any]]
+    """Makes the positional arguments that every implementation receives."""
+    ours: Function
+    reference: Function
+    """Plain PyTorch. On the inputs it is the eager baseline; on fp64 copies it is the truth."""
+    peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
+    """Functions that load each rival, so that a missing one costs only itself."""
+    bytes_moved: int
+    """The least device memory traffic: each input read once and each output written once."""
+    flops: int = 0
+    """Matrix FLOPs, where tensor cores could be the limit."""
+    flops_dtype: torch.dtype = torch.bfloat16
+    overwrites: tuple[int, ...] = ()
+    """Positions of the inputs that hold the outputs of an implementation that returns None."""
+    output_grads: int = 0
+    """How many of the last inputs are output gradients. If any are, calls include backward."""
+
+    def runner(self, function: Function) -> Callable[..., Outputs]:
+        """Return a function from this case's inputs to all of `function`'s results."""
+
+        def forward(*inputs: Any) -> Outputs:
+            result = function(*inputs)
+            if result is None:
+                return tuple([inputs[position] for position in self.overwrites])
+            return (result,) if isinstance(result, Tensor) else tuple(result)
+
+        def forward_and_backward(*inputs: Any) -> Outputs:
+            arguments, grads = inputs[: -self.output_grads], inputs[-self.output_grads :]
+            outputs = forward(*arguments)
+            leaves = [a for a in arguments if isinstance(a, Tensor) and a.requires_grad]
+            return (*[o.detach() for o in outputs], *torch.autograd.grad(outputs, leaves, grads))
+
+        return forward_and_backward if self.output_grads else forward

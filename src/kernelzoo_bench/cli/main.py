@@ -1,0 +1,23 @@
+"""The command line. Exit codes: 0 fine, 1 a wrong result, 2 could not judge."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import bench
+from .errors import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    bench.add_command(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
+    arguments = parser.parse_args(argv)
+    try:
+        code: int = arguments.run(arguments)
+    except UsageError as error:
+        print(f"kernelzoo: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return code

@@ -1,0 +1,1 @@
+"""Stored measurements and the figures derived from them. Needs no torch."""

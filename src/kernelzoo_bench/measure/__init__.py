@@ -1,0 +1,1 @@
+"""Timers, memory, error and ceilings, and the worker process that runs them."""

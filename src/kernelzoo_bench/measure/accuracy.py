@@ -1,0 +1,88 @@
+"""Is a result right? The rule that both the benchmarks and the tests apply."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..case import Outputs
+
+
+class WrongResult(AssertionError):
+    pass
+
+
+class Oracle:
+    """Judges outputs against a reference run in fp64.
+
+    Each output may be off by `slack` times the error of the same reference run in the inputs' own
+    dtypes, or times one rounding if that is more. The rule is applied to the L2 error, which sees
+    a slight bias, and to the largest error, which sees one bad element.
+    """
+
+    def __init__(self, reference: Callable[..., Outputs], inputs: Sequence[Any]) -> None:
+        self._exact = reference(*[_copy(value, exact=True) for value in inputs])
+        eager = reference(*[_copy(value, exact=False) for value in inputs])
+        self._dtypes = [output.dtype for output in eager]
+        self._allowances = [
+            [max(error, _rounding(output.dtype)) for error in _errors(output, exact)]
+            for output, exact in zip(eager, self._exact, strict=True)
+        ]
+        if not all(math.isfinite(error) for pair in self._allowances for error in pair):
+            raise ValueError(
+                "the reference overflows or gives NaN in the inputs' dtype but not in fp64, so it "
+                "cannot set a tolerance; scale the inputs down"
+            )
+
+    def judge(self, outputs: Outputs, slack: float = 2) -> float:
+        """Return the largest relative L2 error, or raise `WrongResult`."""
+        if len(outputs) != len(self._exact):
+            raise WrongResult(f"{len(outputs)} outputs came; expected {len(self._exact)}")
+        worst = 0.0
+        for index, (output, exact) in enumerate(zip(outputs, self._exact, strict=True)):
+            if (output.shape, output.dtype) != (exact.shape, self._dtypes[index]):
+                raise WrongResult(
+                    f"output {index} is {output.dtype} {list(output.shape)}; "
+                    f"expected {self._dtypes[index]} {list(exact.shape)}"
+                )
+            errors = _errors(output, exact)
+            for kind, error, allowance in zip(
+                ("L2", "largest"), errors, self._allowances[index], strict=True
+            ):
+                if not error <= slack * allowance:
+                    raise WrongResult(
+                        f"output {index} has a relative {kind} error of {error:.3g}; "
+                        f"at most {slack * allowance:.3g} is allowed"
+                    )
+            worst = max(worst, errors[0])
+        return worst
+
+
+def _copy(value: Any, *, exact: bool) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    dtype = torch.float64 if exact and value.is_floating_point() else value.dtype
+    return value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2 if dtype.is_floating_point else 0.0
+
+
+def _errors(output: Tensor, exact: Tensor) -> tuple[float, float]:
+    """Return the L2 and the largest error, each relative to the same norm of `exact`."""
+    if exact.numel() == 0:
+        return 0.0, 0.0
+    got, exact = output.detach().double(), exact.detach().double()
+    # Where the truth is NaN or infinite, the only right answer is the same one.
+    agreed = (got == exact) | (got.isnan() & exact.isnan())
+    difference = (got - exact).masked_fill_(agreed, 0).nan_to_num_(math.inf, math.inf, -math.inf)
+    size = exact.nan_to_num(0, 0, 0)
+    l2, largest = (
+        torch.linalg.vector_norm(difference, order).item()
+        / (torch.linalg.vector_norm(size, order).item() or 1.0)
+        for order in (2, math.inf)
+    )
+    return l2, largest

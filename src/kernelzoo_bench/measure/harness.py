@@ -1,0 +1,162 @@
+"""Measure one case: judge every implementation, then time the right ones side by side."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..case import Case, Draw, Function, Outputs, Unavailable
+from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
+from . import ceilings, timers
+from .accuracy import Oracle, WrongResult
+from .memory import peak_bytes
+from .ring import Ring, copies_for
+
+_ROUNDS = 21
+_HOST_ROUNDS = 11
+_QUICK_ROUNDS = 3
+# A peer may round differently and still count. This only keeps out one that computes another thing.
+_PEER_SLACK = 16
+_NATIVE = "Tensor.add_"
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    """An implementation that has given the right answer."""
+
+    run: Callable[..., Outputs]
+    graph: timers.Graph | None
+    error: float
+    peak_bytes: int
+
+
+def measure(
+    case_id: CaseId,
+    case: Case,
+    device: torch.device,
+    *,
+    quick: bool = False,
+    without: Mapping[str, str] | None = None,
+    announce: Callable[[str], None] = lambda stage: None,
+) -> Measurement:
+    """Measure `case`, leaving out the peers in `without`; `announce` hears what runs next."""
+    announce(EAGER)
+    floor = ceilings.floor_seconds(case, device) if device.type == "cuda" else None
+    inputs = case.inputs(Draw(device))
+    oracle = Oracle(case.runner(case.reference), inputs)
+    ring = Ring(inputs, copies_for(case.bytes_moved, device))
+    admit = partial(_admit, case, oracle, ring, device)
+
+    announce(OURS)
+    try:
+        entrants = {OURS: admit(case.ours, originals=inputs)}
+    except WrongResult as error:
+        return Measurement(case_id, "wrong", str(error))
+    announce(EAGER)
+    entrants[EAGER] = admit(case.reference)
+    absent = dict(without or {})
+    for name, load in case.peers.items():
+        if name in (OURS, EAGER):
+            raise ValueError(f"a peer is named {name!r}, which is reserved; rename it")
+        if name in absent:
+            continue
+        announce(name)
+        if device.type != "cuda":
+            absent[name] = "peers are measured on a GPU only"
+            continue
+        try:
+            entrants[name] = admit(load(), slack=_PEER_SLACK)
+        except Exception as error:
+            torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
+            absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
+
+    announce("the timers")
+    latency, host, steady = _time(entrants, ring, device, quick)
+    return Measurement(
+        case_id,
+        "ok",
+        timings={
+            name: Timing(_short(latency[name]), _short(host.get(name, [])), e.peak_bytes, e.error)
+            for name, e in entrants.items()
+        },
+        absent_peers=absent,
+        bytes_moved=case.bytes_moved,
+        flops=case.flops,
+        floor_seconds=floor,
+        native_call_seconds=_short(host.get(_NATIVE, [])),
+        steady=steady,
+    )
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
+
+
+def _admit(
+    case: Case,
+    oracle: Oracle,
+    ring: Ring,
+    device: torch.device,
+    function: Function,
+    *,
+    slack: float = 2,
+    originals: Sequence[Any] = (),
+) -> _Entrant:
+    """Judge `function` on its first call, on a later one, and as the graph will replay it."""
+    run, inputs = case.runner(function), ring.sets[0]
+    for _ in range(2):
+        ring.restore()
+        error = oracle.judge(run(*inputs), slack)
+    for position in _changed(originals, inputs):
+        if position not in case.overwrites:
+            raise WrongResult(f"input {position} was overwritten, and the case does not allow it")
+    ring.restore()
+    peak = peak_bytes(lambda: run(*inputs), device)
+    if device.type != "cuda":
+        return _Entrant(run, None, error, peak)
+    graph = timers.Graph(run, ring)
+    for outputs in graph.replayed_outputs():
+        try:
+            oracle.judge(outputs, slack)
+        except WrongResult as wrong:
+            raise WrongResult(f"when replayed from a CUDA graph, {wrong}") from None
+    return _Entrant(run, graph, error, peak)
+
+
+def _changed(originals: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
+    for position, (before, after) in enumerate(zip(originals, inputs, strict=False)):
+        if isinstance(before, Tensor) and not torch.equal(_bytes(before), _bytes(after)):
+            yield position
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _time(
+    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, quick: bool
+) -> tuple[timers.Samples, timers.Samples, bool]:
+    """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
+    runs: dict[str, Callable[..., object]] = {name: e.run for name, e in entrants.items()}
+    graphs = {name: e.graph for name, e in entrants.items() if e.graph}
+    if graphs:
+        sample = partial(timers.device_times, graphs)
+    else:
+        sample = partial(timers.host_times, runs, ring, device)
+    steady = quick or timers.warm_up(sample)
+    latency = sample(_QUICK_ROUNDS if quick else _ROUNDS)
+    if not graphs:  # On a CPU the host's time is the latency.
+        return latency, {}, steady
+    total, step = torch.ones(2, 4096, device=device)
+    runs[_NATIVE] = lambda *inputs: total.add_(step)
+    host = timers.host_times(runs, ring, device, _QUICK_ROUNDS if quick else _HOST_ROUNDS)
+    return latency, host, steady
+
+
+def _short(samples: list[float]) -> list[float]:
+    """Five digits are more than any timer here resolves, and keep the stored history small."""
+    return [float(f"{sample:.5g}") for sample in samples]

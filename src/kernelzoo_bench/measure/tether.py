@@ -1,0 +1,13 @@
+"""Make a child process end with its parent, so that no orphan keeps the GPU busy."""
+
+import ctypes
+import os
+import signal
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died before the request was made.
+        os._exit(1)

@@ -1,0 +1,128 @@
+"""Timers. Each takes several implementations and interleaves them, round by round."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from statistics import median
+from typing import TypeVar
+
+import torch
+
+from ..case import Outputs
+from .ring import Ring
+
+Samples = dict[str, list[float]]
+Timed = TypeVar("Timed")
+
+_WARM_UP_SECONDS = (0.1, 2.0)  # At least, and at most.
+_STEADY_WITHIN = 0.01
+# Few enough that the launch queue never fills and makes the host wait for the GPU.
+_HOST_CALLS = 64
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+class Graph:
+    """One call on each of a ring's input sets, captured in a CUDA graph."""
+
+    def __init__(self, run: Callable[..., Outputs], ring: Ring) -> None:
+        self._ring = ring
+        self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        self._graph.capture_begin()
+        try:
+            # Holding every result gives each call fresh output buffers. A reused one would stay
+            # in L2 and flatter this implementation against an in-place one.
+            self._outputs = [run(*inputs) for inputs in ring.sets]
+        finally:
+            self._graph.capture_end()
+
+    def replayed_outputs(self) -> list[Outputs]:
+        """Return the first and last call's results, as written by a replay and by nothing else."""
+        ends = [self._outputs[0], self._outputs[-1]]
+        for output in (tensor for outputs in ends for tensor in outputs):
+            output.detach().fill_(math.nan if output.is_floating_point() else 1)
+        self._ring.restore()
+        self._graph.replay()
+        return ends
+
+    def enqueue(self) -> Callable[[], float]:
+        """Queue a replay on fresh inputs and a cold L2. The result reads its seconds per call."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._ring.restore()
+        # Small cases touch less than L2 holds however many copies they have. A copy evicts them,
+        # and leaves the mix of clean and dirty lines that a running model does.
+        source, target = _flush_buffers()
+        target.copy_(source)
+        start.record()
+        self._graph.replay()
+        end.record()
+        return lambda: start.elapsed_time(end) / 1e3 / len(self._outputs)
+
+
+def device_times(graphs: Mapping[str, Graph], rounds: int) -> Samples:
+    # All rounds are queued before any is read, so the GPU never waits for the host.
+    queued = [(name, graph.enqueue()) for name, graph in _in_turn(graphs, rounds)]
+    torch.cuda.synchronize()
+    return {name: [read() for owner, read in queued if owner == name] for name in graphs}
+
+
+def host_times(
+    runs: Mapping[str, Callable[..., object]], ring: Ring, device: torch.device, rounds: int
+) -> Samples:
+    """Time back-to-back calls from Python. On a GPU that is the cost of issuing them."""
+    samples: Samples = {name: [] for name in runs}
+    sets = ring.sets[:_HOST_CALLS]
+    gc.disable()
+    try:
+        for name, run in _in_turn(runs, rounds):
+            run(*sets[0])  # The previous implementation has the processor's caches until now.
+            ring.restore()
+            synchronize(device)
+            start = time.perf_counter()
+            for inputs in sets:
+                run(*inputs)
+            samples[name].append((time.perf_counter() - start) / len(sets))
+    finally:
+        gc.enable()
+    synchronize(device)
+    return samples
+
+
+def warm_up(sample: Callable[[int], Samples]) -> bool:
+    """Run until two stretches in a row agree. Return whether that happened in time."""
+    start = time.perf_counter()
+    previous = math.inf
+    while True:
+        current = sum(median(times) for times in sample(3).values())
+        elapsed = time.perf_counter() - start
+        steady = abs(current - previous) <= _STEADY_WITHIN * current
+        if elapsed >= _WARM_UP_SECONDS[0 if steady else 1]:
+            return steady
+        previous = current
+
+
+def steady_device_time(run: Callable[..., Outputs], ring: Ring) -> float:
+    run(*ring.sets[0])
+    sample = partial(device_times, {"": Graph(run, ring)})
+    warm_up(sample)
+    return median(sample(11)[""])
+
+
+def _in_turn(timed: Mapping[str, Timed], rounds: int) -> Iterator[tuple[str, Timed]]:
+    """Start each round one implementation later, so that none always goes first."""
+    items = list(timed.items())
+    for round_ in range(rounds):
+        first = round_ % len(items)
+        yield from items[first:] + items[:first]
+
+
+@cache
+def _flush_buffers() -> tuple[torch.Tensor, ...]:
+    size = torch.cuda.get_device_properties().L2_cache_size
+    return torch.randint(0, 256, (2, 2 * size), dtype=torch.uint8, device="cuda").unbind()

@@ -1,0 +1,56 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from filelock import FileLock
+
+import kernelzoo  # noqa: F401 (defines the kernels before any test unsets TRITON_INTERPRET)
+from kernelzoo.runtime.plans import forget_plans
+from kernelzoo_bench.case import Draw
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: torch.device
+
+    @property
+    def dtypes(self):
+        # The interpreter's casts to bf16 do not round as a GPU's do.
+        bf16 = [] if self.name == "interpreter" else [torch.bfloat16]
+        return [torch.float32, torch.float16, *bf16]
+
+    def draw(self, seed=0):
+        return Draw(self.device, seed)
+
+
+@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "interpreter", "portable"])
+def backend(request, monkeypatch):
+    """The real kernels, on a GPU or else in Triton's interpreter, and the portable path."""
+    if request.param == "portable":
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    forget_plans()
+    yield Backend(request.param, torch.device("cuda" if request.param == "cuda" else "cpu"))
+    forget_plans()
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request, backend):
+    if request.param not in backend.dtypes:
+        pytest.skip("the interpreter rounds to bf16 differently")
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    return Backend("cuda", torch.device("cuda"))
+
+
+@pytest.fixture
+def whole_card(cuda, tmp_path_factory):
+    """Parallel tests take turns at inputs of tens of gigabytes."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "whole-card.lock"):
+        if torch.cuda.mem_get_info()[0] < 36 << 30:
+            pytest.skip("needs 36 GiB of free GPU memory")
+        yield cuda
+        torch.cuda.empty_cache()

@@ -1,0 +1,105 @@
+"""A stand-in CUDA driver. Ops plan and compile for a real architecture, and nothing runs.
+
+It needs a process without TRITON_INTERPRET, so tests reach it through `in_subprocess`.
+"""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kernelzoo.runtime.device import Device
+
+STREAM = 7
+
+
+@dataclass(frozen=True)
+class Launched:
+    name: str
+    ptx: str
+    spilled_bytes: int
+    dependent_launch: bool
+    arguments: tuple
+    """What the driver's launcher received, with tensors as their addresses."""
+
+
+class _Driver:
+    def __init__(self, capability):
+        self.capability = capability
+        self.calls = []
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: {"max_shared_mem": 99 << 10},
+            # The cubin stands in for the function handle, so each call says what it launched.
+            load_binary=lambda name, cubin, shared, device: (1, cubin, 0, 0, 1024),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return STREAM
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.calls.append((metadata, arguments))
+
+
+def _spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def _launches(capability, function, arguments):
+    driver = _Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    ptx = {}
+
+    def remember_ptx(module, function, name, files, hash):
+        with open(files[f"{name}.ptx"]) as file:  # noqa: PTH123
+            ptx[hash] = file.read()
+
+    triton.knobs.runtime.kernel_load_end_hook.add(remember_ptx)
+    with ExitStack() as patches:
+        for target, value in {
+            "kernelzoo.runtime.device._INTERPRETER": Device(0, capability, 132),
+            "kernelzoo.runtime.device._interpreting": lambda: True,
+            "kernelzoo.runtime.launcher.current_device": driver.get_current_device,
+            "kernelzoo.runtime.launcher.current_stream": driver.get_current_stream,
+            "torch.cuda.device": nullcontext,
+        }.items():
+            patches.enter_context(mock.patch(target, value))
+        function(*arguments)
+    return [
+        Launched(
+            metadata.name,
+            ptx[metadata.hash],
+            _spilled_bytes(call[4]),
+            metadata.launch_pdl,
+            # Positions 6 to 8 are Triton's profiling hooks.
+            (*call[:6], *[a.data_ptr() if hasattr(a, "data_ptr") else a for a in call[9:]]),
+        )
+        for metadata, call in driver.calls
+    ]
+
+
+def in_subprocess(capability, function, *arguments):
+    """Call `function` on CPU tensors as if they were on such a GPU, and return its launches."""
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_launches, capability, function, arguments).result()

@@ -1,0 +1,82 @@
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+import kernelzoo as kz
+from kernelzoo.runtime import plans
+from kernelzoo.runtime.device import describe
+from kernelzoo.runtime.triton_internals import direct_launch
+
+from . import offline_gpu
+
+
+def _three_calls(route, expected_public_calls):
+    os.environ["KERNELZOO_LAUNCHER"] = route
+    x, residual, weight = torch.zeros(5, 96), torch.zeros(5, 96), torch.zeros(96)
+    public = triton.JITFunction.run
+    with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=public) as spy:
+        for _ in range(3):
+            kz.fused_add_rmsnorm(x, residual, weight)
+    assert spy.call_count == expected_public_calls
+
+
+@pytest.mark.parametrize(("route", "public_calls"), [("direct", 1), ("public", 3)])
+def test_both_routes_hand_the_driver_the_same_launch(route, public_calls):
+    launches = offline_gpu.in_subprocess(90, _three_calls, route, public_calls)
+    first, *later = [[0 if a is None else a for a in launch.arguments] for launch in launches]
+    assert first[3] == offline_gpu.STREAM
+    assert later == [first, first]
+
+
+def _call_from_another_device():
+    x, residual, weight = torch.zeros(5, 96), torch.zeros(5, 96), torch.zeros(96)
+    kz.fused_add_rmsnorm(x, residual, weight)
+    with (
+        mock.patch("kernelzoo.runtime.launcher.current_device", lambda: 1),
+        mock.patch("torch.cuda.device") as switch,
+    ):
+        kz.fused_add_rmsnorm(x, residual, weight)
+    switch.assert_called_once_with(0)
+
+
+def test_a_launch_switches_to_the_tensors_device():
+    assert len(offline_gpu.in_subprocess(90, _call_from_another_device)) == 2
+
+
+def test_an_unknown_triton_takes_the_public_route(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    assert direct_launch(object(), (1, 1, 1), ()) is None
+
+
+def test_an_unknown_route_is_refused(monkeypatch):
+    monkeypatch.setenv("KERNELZOO_LAUNCHER", "fast")
+    with pytest.raises(ValueError, match="KERNELZOO_LAUNCHER is 'fast'"):
+        direct_launch(object(), (1, 1, 1), ())
+
+
+def test_a_gpu_that_is_too_old_says_so(monkeypatch):
+    card = SimpleNamespace(name="Tesla T4", major=7, minor=5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    with pytest.raises(RuntimeError, match=r"8.0 or later; cuda:0 is Tesla T4 \(7.5\)"):
+        describe(torch.device("cuda:0"))
+
+
+def test_a_plan_serves_only_calls_like_its_example():
+    planner = mock.Mock()
+    planned = plans.Planned(planner)
+    x = torch.zeros(4, 4)
+    for tensor, option in [(x, 1), (x + 1, 1), (x.T, 1), (x.half(), 1), (x[1:], 1), (x, 2)]:
+        planned.run((tensor,), option)
+    assert (planner.call_count, planner.return_value.call_count) == (5, 6)
+
+
+def test_plans_are_dropped_once_there_are_many():
+    planner = mock.Mock(return_value=lambda: None)
+    planned = plans.Planned(planner)
+    for option in [*range(5000), 0]:
+        planned.run((), option)
+    assert planner.call_count == 5001
