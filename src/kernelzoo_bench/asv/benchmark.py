@@ -166,5 +166,6 @@ def _measurement(suite: type[KernelBenchmark], params: tuple[Param, ...]) -> Mea
         return Journal(Path(journal)).read().cases[str(case)]
     # Without the plugin nothing has been measured in advance. This is slow, but right.
     folder = Path(sys.modules[suite.__module__.partition(".")[0]].__path__[0])
-    with Supervisor(folder) as supervisor:
+    environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with Supervisor(folder, environ=environ) as supervisor:
         return supervisor.measure(case, timeout_seconds=suite.timeout)

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import platform
 import re
 import subprocess
@@ -31,7 +32,7 @@ def device_name(gpu: str | None) -> str:
 @cache
 def measured_device() -> str:
     """Name the device that a worker will measure on, without starting CUDA in this process."""
-    if not cards():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not cards():
         return device_name(None)
     # Only torch knows which card it will pick, and whether its build can use one at all.
     asked = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, text=True)

@@ -81,6 +81,7 @@ def host_times(
     gc.disable()
     try:
         for name, run in _in_turn(runs, rounds):
+            ring.restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
             ring.restore()
             synchronize(device)

@@ -1,0 +1,199 @@
+"""One commit in one environment: measure its cases in one worker, then let asv collect them.
+
+Stock asv starts a process for every method and parameter, and each would start CUDA and measure
+again. Here a case is measured once, into the journal, where its `track_` methods look it up.
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from asv import runner, util
+from asv.console import log
+
+from ..history import figures, tables
+from ..history.journal import Journal
+from ..history.records import CaseId, Conditions, Measurement
+from ..measure.supervisor import Supervisor
+from .cells import Cell, narrowed, selected_cells
+from .environment import Layered
+from .handover import JOURNAL_VARIABLE
+from .patching import replaced
+
+
+@dataclass(frozen=True)
+class CommitRunner:
+    """Stands in for `asv.runner.run_benchmarks`."""
+
+    conf: Any
+    only_missing: bool = False
+    """Leave alone what this commit already has."""
+
+    def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
+        journal = Journal.beside(Path(self.conf.results_dir, results._filename or "x").resolve())
+        known = self._reusable(journal)
+        if self.only_missing:
+            benchmarks = narrowed(benchmarks, lambda cell: not _done(cell, results, known))
+            if not benchmarks:
+                log.info(f"Already measured; `asv run {results.commit_hash[:8]}^!` does it again.")
+                return results
+
+        rounds = options.get("run_rounds") or [1]
+        # Look-ups first: they list a class's cases in the order that it declares them.
+        cells = sorted(selected_cells(benchmarks), key=lambda cell: not _is_look_up(cell))
+        if 1 not in rounds:  # An earlier one of several interleaved rounds, which has no look-ups.
+            cells = [cell for cell in cells if not _is_look_up(cell)]
+        cases = {str(cell.case): cell for cell in cells if cell.case}
+        missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
+        if missing:
+            self._save(results)
+            known |= _measure(missing, benchmarks.benchmark_dir, env, results, journal, options)
+        problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
+
+        collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
+        self._collect(collect, env, results, journal, options)
+        if 1 in rounds and cases:
+            journal.mark_stored(list(cases))
+        for problem in problems:
+            log.error(f"{problem.case} {tables.progress(problem)}")
+            results.errcode[str(problem.case)] = 1
+        return results
+
+    def _reusable(self, journal: Journal) -> dict[str, Measurement]:
+        contents = journal.read()
+        if contents.unreadable_lines:
+            log.warning(f"Ignoring damaged lines {contents.unreadable_lines} of {journal.path}")
+        return {
+            name: measurement
+            for name, measurement in contents.cases.items()
+            if measurement.status != "failed" and (self.only_missing or name in contents.pending)
+        }
+
+    def _save(self, results: Any) -> None:
+        if results.commit_hash:
+            results.save(self.conf.results_dir)
+
+    def _collect(
+        self, benchmarks: Any, env: Any, results: Any, journal: Journal, options: dict[str, Any]
+    ) -> None:
+        stock_add = results.add_result
+
+        def add_and_save(*args: Any, **kwargs: Any) -> None:
+            stock_add(*args, **kwargs)
+            self._save(results)
+
+        options = options | {
+            "record_samples": True,
+            "launch_method": options.get("launch_method") or self.conf.launch_method,
+        }
+        attributes = options.pop("extra_params", None) or {}
+        groups = [(benchmarks, attributes)]
+        if "rounds" in attributes:  # A second look-up would count the same samples twice.
+            groups = [
+                (narrowed(benchmarks, _is_look_up), attributes | {"rounds": 1}),
+                (narrowed(benchmarks, lambda cell: not _is_look_up(cell)), attributes),
+            ]
+        os.environ[JOURNAL_VARIABLE] = str(journal.path)
+        try:
+            with replaced(results, "add_result", add_and_save):
+                for group, extra in groups:
+                    if group:
+                        runner.run_benchmarks(group, env, results, extra_params=extra, **options)
+        finally:
+            del os.environ[JOURNAL_VARIABLE]
+
+
+def _is_of(measurement: Measurement | None, case: CaseId | None) -> bool:
+    return measurement is not None and measurement.case == case
+
+
+def _is_look_up(cell: Cell) -> bool:
+    return cell.case is not None and "figure" in cell.benchmark
+
+
+def _done(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
+    stored = cell.stored(results)
+    if stored is None or not util.is_nan(stored):
+        return stored is not None
+    # asv stores NaN both for a skip and for a cell that `-b` left out. Only the journal can tell.
+    measurement = known.get(str(cell.case))
+    if measurement is None or measurement.case != cell.case:
+        return False
+    if measurement.status == "ok" and _is_look_up(cell):
+        return not getattr(figures, cell.benchmark["figure"])(measurement)
+    return measurement.status == "skipped"
+
+
+def _would_lose(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
+    """Running out of memory today does not undo yesterday's figure. A wrong result does."""
+    measurement = known.get(str(cell.case))
+    unmeasured = measurement is not None and measurement.status in ("failed", "skipped")
+    return unmeasured and not util.is_na(cell.stored(results))
+
+
+def _measure(
+    cells: list[Cell],
+    benchmark_dir: str,
+    env: Any,
+    results: Any,
+    journal: Journal,
+    options: dict[str, Any],
+) -> dict[str, Measurement]:
+    python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
+    environ = os.environ | env.env_vars
+    if isinstance(env, Layered):
+        environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
+    package = getattr(env, "package", env._project.replace("-", "_"))
+    timeout = (options.get("extra_params") or {}).get("timeout")
+    measured = {}
+    try:
+        with Supervisor(
+            Path(benchmark_dir), package=package, python=python, environ=environ
+        ) as run:
+            conditions = run.start()
+            _check_worker(conditions, env, results)
+            journal.add_run(conditions)
+            log.info(tables.describe(conditions))
+            early_doubts = figures.doubts(conditions, [])
+            for doubt in early_doubts:
+                log.warning(doubt)
+            for number, cell in enumerate(cells, 1):
+                assert cell.case
+                log.info(f"Measuring {number}/{len(cells)} {cell.case} ")
+                measurement = run.measure(
+                    cell.case,
+                    timeout_seconds=timeout or cell.benchmark["timeout"],
+                    quick=bool(options.get("quick")),
+                )
+                journal.add_case(measurement)
+                measured[str(cell.case)] = measurement
+                log.add(tables.progress(measurement))
+                if options.get("show_stderr") and run.output:
+                    log.error(run.output)
+    except KeyboardInterrupt:
+        raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
+    absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
+    for peer, why in absent.items():
+        log.info(f"Peer {peer} skipped: {why}")
+    for doubt in figures.doubts(conditions, list(measured.values())):
+        if doubt not in early_doubts:
+            log.warning(doubt)
+    return measured
+
+
+def _check_worker(conditions: Conditions, env: Any, results: Any) -> None:
+    """Figures are stored under a commit and a device, so prove that the worker has both."""
+    if conditions.device != results.params["device"]:
+        raise util.UserError(
+            f"{env.name} would measure on {conditions.device}, but this machine's results are of "
+            f"{results.params['device']}. Check that the environment's torch can use that device."
+        )
+    if isinstance(env, Layered):
+        if conditions.package_digest != env.package_digest:
+            raise util.UserError(
+                f"`import {env.package}` in {env.name} does not load the code of commit "
+                f"{results.commit_hash[:8]}. Look for something that edits sys.path, such as a "
+                "benchmark module or ASV_PYTHONPATH."
+            )
+        log.info(f"Verified: {env.package} is commit {results.commit_hash[:8]}'s")

@@ -1,0 +1,66 @@
+"""Name the machine after what is measured on, so that history follows the card, not the host."""
+
+import os
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.machine import Machine
+
+from ..measure.host import measured_device
+from .patching import wrap_classmethod
+
+_OVERRIDE = "KERNELZOO_MACHINE"
+
+
+def machine_name(given: str | None = None) -> str:
+    name = given or os.environ.get(_OVERRIDE)
+    if not name:
+        device = re.sub(r"\((R|TM)\)", "", measured_device()).replace("CPU:", "cpu")
+        return "-".join(re.findall(r"[A-Za-z0-9.]+", device))
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise util.UserError(
+            f"The machine name {name!r} names a folder; use letters, digits and . _ + - only."
+        )
+    return name
+
+
+def on_cpu(params: dict[str, Any]) -> bool:
+    return str(params.get("device", "")).startswith("CPU")
+
+
+class _Machine(Machine):  # type: ignore[misc]
+    """Every field here becomes part of each graph's key, so facts about the host stay out."""
+
+    def __init__(self, name: str) -> None:
+        self.machine = name
+        self.device = measured_device()
+        self.arch = platform.machine()
+
+    def save(self, results_dir: str) -> None:
+        folder = Path(results_dir, self.machine)
+        try:
+            known = util.load_json(folder / "machine.json").get("device", self.device)
+        except (OSError, util.UserError):
+            known = self.device
+        if known != self.device:
+            raise util.UserError(
+                f"{folder} holds results of {known}, and this is {self.device}. "
+                f"Choose another name with -m or {_OVERRIDE}, or give none."
+            )
+        super().save(results_dir)
+        if on_cpu(vars(self)):
+            (folder / ".gitignore").write_text("*\n")
+
+
+def _load(stock: Callable[..., Any], **options: Any) -> Any:
+    if not options.get("interactive"):  # `asv machine`, which edits asv's own file.
+        return stock(**options)
+    return _Machine(machine_name(options.get("machine_name")))
+
+
+def install() -> None:
+    wrap_classmethod(Machine, "load", _load)

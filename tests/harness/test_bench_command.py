@@ -1,0 +1,73 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelzoo_bench.cli.main import main
+
+from ..toys import KERNEL_BENCHMARKS, Project
+
+
+def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
+    command = [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", r"\.RMSNormT"]
+    sizes = ["-p", "rows=3", "-p", "width=40", "--dtype", "fp16"]
+    files = ["--json", "out.json", "--markdown", "out.md"]
+    done = subprocess.run([*command, *sizes, *files], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "[1/1] bench_norm.RMSNormTraining(3, 40, 'float16')" in done.stderr
+    assert "vs eager" in done.stdout
+    assert ("No GPU" in done.stdout) != torch.cuda.is_available()
+    assert "### bench_norm.RMSNormTraining" in (tmp_path / "out.md").read_text()
+    (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert case["latency_seconds"] > 0
+    assert {*case["timings"], *case["absent_peers"]} >= {"ours", "eager", "liger", "compile"}
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "message"),
+    [
+        ("def triple(x): return x * 3", 0, "vs eager"),
+        ("def triple(x): return x * 4", 1, "Wrong: output 0"),
+        ("def triple(x): raise KeyError('planted')", 2, "Failed: KeyError: 'planted'"),
+        ("", 2, "Skipped: toy has no triple"),
+    ],
+)
+def test_exit_codes(tmp_path, source, code, message):
+    project = Project(tmp_path, KERNEL_BENCHMARKS)
+    project.commit(source)
+    done = subprocess.run(
+        [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", "Triple"],
+        cwd=project.root,
+        env=project.environ | {"PYTHONPATH": f"src:{project.environ.get('PYTHONPATH', '')}"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == code, done.stderr
+    assert message in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-b", "("], "not a regular expression"),
+        (["-b", "nothing"], "no case matches"),
+        (["-p", "rows"], "NAME=V1,V2"),
+        (["-p", "rows=many"], "rows is 'many'"),
+        (["-p", "rows=-1"], "expected 0 or more"),
+        (["-p", "depth=3"], "no selected case has a parameter 'depth'"),
+        (["--dtype", "float17"], "dtype is 'float17'"),
+        (["--benchmarks", "nowhere"], "no __init__.py"),
+        (["--json", "nowhere/out.json"], "existing folder"),
+    ],
+)
+def test_bad_usage_is_named(arguments, message, capsys):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_add_norm_grid_is_whole(capsys):
+    assert main(["bench", "--list", "-b", "FusedAddRMSNorm"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == (4 * 6 + 1) * 2

@@ -1,0 +1,88 @@
+"""One case's crash, hang or fault does not take the others with it."""
+
+from textwrap import dedent
+
+import pytest
+import torch
+
+from kernelzoo_bench.history import figures
+from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.measure.supervisor import Supervisor, WorkerError
+
+TROUBLE = """
+    import os, signal, time, torch
+    from kernelzoo_bench.asv.benchmark import KernelBenchmark
+    from kernelzoo_bench.case import Case
+
+    OPS = {
+        "fine": lambda x: print("chatter") or x + x,
+        "crash": lambda x: os.kill(os.getpid(), signal.SIGSEGV),
+        "hang": lambda x: time.sleep(600),
+        "memory": lambda x: x.new_empty(1 << 48),
+        "fault": lambda x: x[torch.full((1,), 10**9, device=x.device)],
+        "waits": lambda x: x * (2 + 0 * x[0].item()),
+    }
+
+    class Trouble(KernelBenchmark):
+        def case(self, ours, peer):
+            return Case(
+                inputs=lambda draw: [draw.normal(8, dtype=torch.float32)],
+                ours=OPS[ours],
+                reference=lambda x: x * 2,
+                peers={"rival": lambda: OPS[peer]},
+                bytes_moved=1 << 24,
+            )
+"""
+
+
+@pytest.fixture
+def supervisor(tmp_path):
+    (tmp_path / "__init__.py").write_text(dedent(TROUBLE))
+    with Supervisor(tmp_path) as supervisor:
+        yield supervisor
+
+
+def measure(supervisor, ours, peer="fine", timeout_seconds=120):
+    case = CaseId("Trouble", {"ours": ours, "peer": peer}, "1")
+    return supervisor.measure(case, timeout_seconds=timeout_seconds, quick=True)
+
+
+@pytest.mark.parametrize(
+    ("ours", "reason"),
+    [
+        ("crash", "Segmentation fault"),
+        ("hang", "no result within 2 s"),
+        ("memory", "memory"),
+        pytest.param("fault", "device-side assert", marks=pytest.mark.gpu),
+        pytest.param("waits", "captur", marks=pytest.mark.gpu),
+    ],
+)
+def test_trouble_stays_in_its_case(supervisor, ours, reason):
+    troubled = measure(supervisor, ours, timeout_seconds=2 if ours == "hang" else 120)
+    assert troubled.status == "failed"
+    assert reason in troubled.reason
+    assert measure(supervisor, "fine").status == "ok"
+    assert "chatter" in supervisor.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peer", ["crash", "fault", "waits"])
+def test_a_peer_that_brings_the_worker_down_costs_only_itself(supervisor, peer):
+    measurement = measure(supervisor, "fine", peer)
+    assert (measurement.status, list(measurement.absent_peers)) == ("ok", ["rival"])
+
+
+@pytest.mark.gpu
+def test_the_card_and_its_other_users_are_recorded(supervisor):
+    torch.zeros(1, device="cuda")
+    conditions = supervisor.start()
+    assert conditions.device == torch.cuda.get_device_name()
+    assert conditions.driver
+    assert "The card is busy" in figures.doubts(conditions, [])[0]
+    assert measure(supervisor, "fine").card.sm_clock_mhz > 0
+
+
+def test_benchmarks_that_do_not_import_are_reported(tmp_path):
+    (tmp_path / "__init__.py").write_text("raise SystemError('planted')")
+    with pytest.raises(WorkerError, match="SystemError: planted"), Supervisor(tmp_path) as broken:
+        broken.start()
