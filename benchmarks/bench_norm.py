@@ -56,7 +56,7 @@ class FusedAddRMSNormLarge(FusedAddRMSNorm):
     """The same op where only bandwidth counts."""
 
     params = [[16384], [4096], ["float16", "bfloat16"]]
-    headline = None
+    headline = [[16384], [4096], ["float16"]]
 
 
 class RMSNorm(KernelBenchmark):

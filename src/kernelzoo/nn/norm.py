@@ -10,7 +10,7 @@ from ..runtime import checks
 
 
 class RMSNorm(torch.nn.Module):
-    """`kernelzoo.rms_norm` with a learned weight, under the state-dict key of transformers' norms."""
+    """`kernelzoo.rms_norm` with a learned weight, and the state dict of transformers' norms."""
 
     def __init__(
         self,

@@ -1,16 +1,23 @@
 """Triton kernels of the norms.
 
-A program works on tiles of ROWS rows by BLOCK columns. A row that fits in BLOCK is read once and
-reduced in registers. A wider one is cut into several tiles, which read the row's sums from a
-buffer that `rms_norm_row_sums` has filled. Outputs are dense unless they have a stride argument.
-ALIGN divides the width and every stride, which is what allows vector loads. SUMS is the dtype in
-which sums are kept; everything else is fp32.
+A row that fits in BLOCK is read once and reduced in registers. A wider one is cut into several
+tiles, which read the row's sums from a buffer that `rms_norm_row_sums` has filled. Outputs are
+dense unless they overwrite an input. ALIGN divides the width and every stride, which is what
+allows vector loads. SUMS is the dtype in which sums are kept; everything else is fp32.
 """
 
 import triton
 import triton.language as tl
 
 from ..runtime.overlap import await_inputs, prefetch_rows
+from ..runtime.rows import (
+    column_indices,
+    load_tile,
+    row_indices,
+    sum_rows,
+    tile_mask,
+    tile_pointers,
+)
 
 
 @triton.jit
@@ -22,43 +29,14 @@ def _inverse_rms(sum_squares, eps, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _columns(block, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    if WIDTH <= BLOCK:
-        return tl.arange(0, BLOCK)
-    else:
-        return tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-
-
-@triton.jit
-def _tile(ptr, row, stride, column, ALIGN: tl.constexpr):
-    return ptr + tl.multiple_of(row * stride, ALIGN)[:, None] + column[None, :]
-
-
-@triton.jit
-def _load(ptr, row, stride, column, mask, ALIGN: tl.constexpr):
-    return tl.load(_tile(ptr, row, stride, column, ALIGN), mask, 0.0).to(tl.float32)
-
-
-@triton.jit
 def _load_scale(weight_ptr, column, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
-    scale = tl.load(weight_ptr + column[None, :], column[None, :] < WIDTH, 0.0).to(tl.float32)
+    scale = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)
     return scale if OFFSET == 0 else scale + OFFSET
 
 
 @triton.jit
-def _mask(row, rows, column, WIDTH: tl.constexpr, ROWS: tl.constexpr):
-    mask = column[None, :] < WIDTH
-    if ROWS > 1:
-        mask = mask & (row[:, None] < rows)
-    return mask
-
-
-@triton.jit
-def _add(x, residual, ROUND_TO: tl.constexpr):
-    summed = x + residual
-    if ROUND_TO is not None:
-        summed = summed.to(ROUND_TO).to(tl.float32)
-    return summed
+def _round_like(values, ptr):
+    return values.to(ptr.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows", "x_stride", "residual_stride"])
@@ -92,34 +70,31 @@ def rms_norm_fwd(
         if residual_ptr is not None:
             prefetch_rows(residual_ptr + first * residual_stride, residual_stride, count, WIDTH)
         prefetch_rows(weight_ptr, 0, first == 0, WIDTH)
-    row = first + tl.arange(0, ROWS)
-    column = _columns(tl.program_id(0) % BLOCKS, WIDTH, BLOCK)
-    mask = _mask(row, rows, column, WIDTH, ROWS)
+    row = row_indices(first, ROWS)
+    column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
+    mask = tile_mask(row, rows, column, WIDTH, ROWS)
     await_inputs(OVERLAP)
 
-    x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
     scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
-    dtype: tl.constexpr = (x_ptr if summed_ptr is None else summed_ptr).dtype.element_ty
+    x = load_tile(x_ptr, row, x_stride, column, mask, ALIGN)
     if residual_ptr is not None:
-        residual = _load(residual_ptr, row, residual_stride, column, mask, ALIGN)
+        x += load_tile(residual_ptr, row, residual_stride, column, mask, ALIGN)
         if IN_PLACE:
-            x = _add(x, residual, None)
+            tl.store(tile_pointers(residual_ptr, row, residual_stride, column, ALIGN), x, mask)
         else:
-            x = _add(x, residual, dtype)
-            tl.store(_tile(summed_ptr, row, WIDTH, column, ALIGN), x, mask)
+            x = _round_like(x, summed_ptr)
+            tl.store(tile_pointers(summed_ptr, row, WIDTH, column, ALIGN), x, mask)
     if sums_ptr is None:
-        sum_squares = tl.sum((x * x).to(SUMS), 1)
+        sum_squares = sum_rows((x * x).to(SUMS), ROWS)
     else:
         sum_squares = tl.load(sums_ptr + 2 * row)
-    normed = x * _inverse_rms(sum_squares, eps, WIDTH).to(tl.float32)[:, None]
+    normed = x * _inverse_rms(sum_squares, eps, WIDTH).to(tl.float32)
     if IN_PLACE:
-        # After the reduction, so that every warp of the row has read what is overwritten here.
-        tl.store(_tile(residual_ptr, row, residual_stride, column, ALIGN), x, mask)
-        tl.store(_tile(x_ptr, row, x_stride, column, ALIGN), normed * scale, mask)
+        tl.store(tile_pointers(x_ptr, row, x_stride, column, ALIGN), normed * scale, mask)
     else:
         if OFFSET == 0:
-            normed = normed.to(dtype).to(tl.float32)
-        tl.store(_tile(normed_ptr, row, WIDTH, column, ALIGN), normed * scale, mask)
+            normed = _round_like(normed, x_ptr if summed_ptr is None else summed_ptr)
+        tl.store(tile_pointers(normed_ptr, row, WIDTH, column, ALIGN), normed * scale, mask)
 
 
 @triton.jit(do_not_specialize=["rows", "grad_normed_stride", "grad_summed_stride", "x_stride"])
@@ -160,42 +135,44 @@ def rms_norm_bwd(
             grad_normed_ptr + first * grad_normed_stride, grad_normed_stride, count, WIDTH
         )
         prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
-    column = _columns(tl.program_id(0) % BLOCKS, WIDTH, BLOCK)
+    column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
     await_inputs(OVERLAP)
 
     scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
-    grad_weight = tl.zeros((ROWS, BLOCK), SUMS)
+    grad_weight = tl.zeros(column.shape, SUMS)
     for tile in tl.range(part, tiles, parts, num_stages=STAGES):
-        row = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)
-        mask = _mask(row, rows, column, WIDTH, ROWS)
-        x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
-        grad = _load(grad_normed_ptr, row, grad_normed_stride, column, mask, ALIGN)
+        row = row_indices(tl.cast(tile, tl.int64) * ROWS, ROWS)
+        mask = tile_mask(row, rows, column, WIDTH, ROWS)
+        x = load_tile(x_ptr, row, x_stride, column, mask, ALIGN)
+        grad = load_tile(grad_normed_ptr, row, grad_normed_stride, column, mask, ALIGN)
         if grad_summed_ptr is not None:
-            grad_summed = _load(grad_summed_ptr, row, grad_summed_stride, column, mask, ALIGN)
+            grad_summed = load_tile(grad_summed_ptr, row, grad_summed_stride, column, mask, ALIGN)
         scaled = grad * scale
         if sums_ptr is None:
             # Joined, the two sums share one pass through shared memory and its barriers.
-            sum_squares, dot = tl.split(tl.sum(tl.join(x * x, scaled * x).to(SUMS), 1))
+            sum_squares, dot = tl.split(sum_rows(tl.join(x * x, scaled * x).to(SUMS), ROWS))
         else:
             sum_squares, dot = tl.load(sums_ptr + 2 * row), tl.load(sums_ptr + 2 * row + 1)
         inverse_rms = _inverse_rms(sum_squares, eps, WIDTH)
         if ROWS > 1:
             # With eps 0, a row past the end would put 0 * inf into the weight's gradient.
             inverse_rms = tl.where(row < rows, inverse_rms, 0.0)
-        along = (dot * inverse_rms * (1.0 / WIDTH)).to(tl.float32)[:, None]
-        factor = inverse_rms.to(tl.float32)[:, None]
+        along = (dot * inverse_rms * (1.0 / WIDTH)).to(tl.float32)
+        factor = inverse_rms.to(tl.float32)
         normed = x * factor
         grad_x = (scaled - normed * along) * factor
         if grad_summed_ptr is not None:
             grad_x += grad_summed
-        tl.store(_tile(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x, mask)
+        tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x, mask)
         if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32:
             # The weight multiplied the rounded values, and its gradient is fine enough to show it.
-            normed = normed.to(x_ptr.dtype.element_ty).to(tl.float32)
+            normed = _round_like(normed, x_ptr)
         grad_weight += grad * normed
     if partials_ptr is not None:
-        partial_ptr = partials_ptr + part.to(tl.int64) * WIDTH
-        tl.store(partial_ptr + column, tl.sum(grad_weight, 0), column < WIDTH)
+        if ROWS > 1:
+            grad_weight = tl.sum(grad_weight, 0)
+        column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, 1, BLOCK)
+        tl.store(partials_ptr + part.to(tl.int64) * WIDTH + column, grad_weight, column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -210,13 +187,13 @@ def rms_norm_bwd_weight(
     OVERLAP: tl.constexpr,
 ):
     """Sum the partial weight gradients in a fixed order, which atomics would not keep."""
-    column = _columns(tl.program_id(0), WIDTH, BLOCK)
+    column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(OVERLAP)
     total = tl.zeros((ROWS, BLOCK), SUMS)
     for first in range(0, parts, ROWS):
-        part = tl.cast(first, tl.int64) + tl.arange(0, ROWS)
-        mask = _mask(part, parts, column, WIDTH, ROWS)
-        total += tl.load(partials_ptr + part[:, None] * WIDTH + column[None, :], mask, 0.0)
+        part = row_indices(first, ROWS)
+        mask = tile_mask(part, parts, column[None, :], WIDTH, ROWS)
+        total += tl.load(partials_ptr + part * WIDTH + column[None, :], mask, 0.0)
     tl.store(grad_weight_ptr + column, tl.sum(total, 0).to(tl.float32), column < WIDTH)
 
 
@@ -240,22 +217,21 @@ def rms_norm_row_sums(
 
     Given a weight, `other` is that gradient. Without one it is the residual, if there is any.
     """
-    row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    row = row_indices(tl.program_id(0), 1)
     await_inputs(OVERLAP)
-    squares = tl.zeros((1, BLOCK), SUMS)
-    products = tl.zeros((1, BLOCK), SUMS)
+    squares = tl.zeros((BLOCK,), SUMS)
+    products = tl.zeros((BLOCK,), SUMS)
     for block in range((WIDTH + BLOCK - 1) // BLOCK):
-        column = _columns(block, WIDTH, BLOCK)
-        mask = column[None, :] < WIDTH
-        x = _load(x_ptr, row, x_stride, column, mask, ALIGN)
+        column = column_indices(block, WIDTH, ALIGN, 1, BLOCK)
+        x = load_tile(x_ptr, row, x_stride, column, column < WIDTH, ALIGN)
         if other_ptr is not None:
-            other = _load(other_ptr, row, other_stride, column, mask, ALIGN)
+            other = load_tile(other_ptr, row, other_stride, column, column < WIDTH, ALIGN)
             if weight_ptr is not None:
                 products += other * _load_scale(weight_ptr, column, WIDTH, OFFSET) * x
             elif ROUND_SUM:
-                x = _add(x, other, x_ptr.dtype.element_ty)
+                x = _round_like(x + other, x_ptr)
             else:
-                x = _add(x, other, None)
+                x += other
         squares += x * x
-    tl.store(sums_ptr + 2 * row, tl.sum(squares, 1))
-    tl.store(sums_ptr + 2 * row + 1, tl.sum(products, 1))
+    tl.store(sums_ptr + 2 * row, tl.sum(squares))
+    tl.store(sums_ptr + 2 * row + 1, tl.sum(products))

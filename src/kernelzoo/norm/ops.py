@@ -148,7 +148,7 @@ def _gradients(
     x, weight = ctx.saved_tensors
     tensors = (grad_normed, grad_summed, x, weight)
     plain = is_eager(grad_normed, x, weight, x if grad_summed is None else grad_summed)
-    # Under create_graph the custom op is recorded, so a second derivative raises instead of being 0.
+    # Under create_graph the custom op is recorded, so that a second derivative raises.
     if plain and not torch.is_grad_enabled():
         return _backward.run(tensors, *ctx.options, weight_grad)
     grad_x, grad_weight = _backward_op(*tensors, *ctx.options, weight_grad)

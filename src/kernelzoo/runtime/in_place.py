@@ -30,8 +30,8 @@ def guard_writes(
     for name, tensor in written.items():
         if layout.overlaps_itself(tensor):
             raise ValueError(
-                f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}, so its "
-                "elements overlap; expected a tensor that can be overwritten (clone it first)"
+                f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}, so "
+                "its elements overlap; expected a tensor that can be overwritten (clone it first)"
             )
     examples = written | read
     names, count = list(examples), len(written)

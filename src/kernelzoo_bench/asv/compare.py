@@ -42,7 +42,8 @@ def _compare(
         print(f"Machine: {name} ({before[0].params.get('device', 'device not recorded')})")
         worsened, _ = print_table(
             conf,
-            *commits,
+            hash_1=commits[0],
+            hash_2=commits[1],
             resultset_1=_rows(before),
             resultset_2=_rows(after),
             commit_names={commit: repo.get_name_from_hash(commit) for commit in commits},

@@ -122,7 +122,7 @@ def _extract(conf: Any, repo: Any, commit_hash: str, scratch: Path) -> Path:
                 files.extraction_filter = getattr(tarfile, "data_filter", None)
                 files.extractall(scratch / "tree")
             return scratch / "tree" / folder
-    # An empty package has no ops, so its cases are skipped. With none, the host's would be measured.
+    # An empty package has no ops, so its cases are skipped. Without it, the host's would run.
     log.warning(f"Commit {commit_hash[:8]} has no {' or '.join(_package_dirs(conf))} folder.")
     (scratch / "empty").mkdir()
     (scratch / "empty" / "__init__.py").touch()

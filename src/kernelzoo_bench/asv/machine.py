@@ -28,10 +28,6 @@ def machine_name(given: str | None = None) -> str:
     return name
 
 
-def on_cpu(params: dict[str, Any]) -> bool:
-    return str(params.get("device", "")).startswith("CPU")
-
-
 class _Machine(Machine):  # type: ignore[misc]
     """Every field here becomes part of each graph's key, so facts about the host stay out."""
 
@@ -52,7 +48,7 @@ class _Machine(Machine):  # type: ignore[misc]
                 f"Choose another name with -m or {_OVERRIDE}, or give none."
             )
         super().save(results_dir)
-        if on_cpu(vars(self)):
+        if self.device.startswith("CPU"):
             (folder / ".gitignore").write_text("*\n")
 
 

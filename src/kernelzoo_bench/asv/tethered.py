@@ -3,14 +3,20 @@
 import os
 import runpy
 import sys
+from functools import partial
 
 from ..measure.tether import die_with
+
+
+def _tether_child(server: int) -> None:
+    # A fork clears the request. Later descendants are their own parents' business.
+    if os.getppid() == server:
+        die_with(server)
+
 
 if __name__ == "__main__":
     _, asv_process, *sys.argv = sys.argv
     die_with(int(asv_process))
-    server = os.getpid()
-    # A fork clears the request, and later descendants are their own parents' business.
-    os.register_at_fork(after_in_child=lambda: os.getppid() == server and die_with(server))
+    os.register_at_fork(after_in_child=partial(_tether_child, os.getpid()))
     os.environ.pop("TRITON_INTERPRET", None)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -80,7 +80,7 @@ def print_table(
     header = [
         "Change",
         *[
-            f"{side} [{commit[:8]}]" + (f" <{name}>" if (name := commit_names.get(commit)) else "")
+            f"{side} [{commit[:8]}]" + (f" <{ref}>" if (ref := commit_names.get(commit)) else "")
             for side, commit in (("Before", hash_1), ("After", hash_2))
         ],
         "Ratio",

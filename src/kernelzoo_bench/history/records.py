@@ -63,7 +63,7 @@ class Measurement:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        nested = {
+        nested: dict[str, Any] = {
             "case": CaseId(**data["case"]),
             "timings": {name: Timing(**timing) for name, timing in data["timings"].items()},
             "card": data["card"] and CardState(**data["card"]),
@@ -90,4 +90,5 @@ class Conditions:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**(data | {"card": data["card"] and CardState(**data["card"])}))
+        nested: dict[str, Any] = {"card": data["card"] and CardState(**data["card"])}
+        return cls(**(data | nested))

@@ -5,9 +5,10 @@ from statistics import geometric_mean, median
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..history import figures, tables
+from ..history import figures
 from ..history.journal import Journal
 from ..history.records import Measurement
+from ..history.tables import Table, describe, tables
 
 CLASSIC_PAGE = "asv.html"
 _RECENT_COMMITS = 10
@@ -27,8 +28,8 @@ class _Section:
     latest: MeasuredCommit
     conditions: str
     doubts: list[str]
-    tables: list[tables.Table]
-    history: tables.Table
+    tables: list[Table]
+    history: Table
 
 
 def render(project: str, commits: list[MeasuredCommit]) -> str:
@@ -55,7 +56,7 @@ def _section(commits: list[MeasuredCommit]) -> _Section:
     journals = [commit.journal.read() for commit in commits]
     conditions, measurements = journals[0].conditions, list(journals[0].cases.values())
     suites = list(dict.fromkeys(m.case.suite for m in measurements))
-    history = tables.Table(
+    history = Table(
         title="Recent commits: speedup over the fastest peer (or eager), geometric mean",
         header=["commit", *[suite.rpartition(".")[2] for suite in suites]],
         rows=[
@@ -69,9 +70,9 @@ def _section(commits: list[MeasuredCommit]) -> _Section:
     )
     return _Section(
         latest=commits[0],
-        conditions=tables.describe(conditions) if conditions else "",
+        conditions=describe(conditions) if conditions else "",
         doubts=figures.doubts(conditions, measurements) if conditions else [],
-        tables=tables.tables(measurements),
+        tables=tables(measurements),
         history=history,
     )
 
