@@ -1,8 +1,9 @@
 """The norms.
 
 Each class declares its cases. `KernelBenchmark` gives it `setup`, `time_call` on the headline
-shapes, and on all shapes `track_latency`, `track_host_cost`, `track_speedup`,
-`track_speedup_vs_peer`, `track_peak_memory`, `track_error` and `track_ceiling_share`.
+shapes, and on all shapes `track_latency`, `track_speedup`, `track_speedup_vs_peer`,
+`track_peak_memory`, `track_error`, `track_ceiling_share`, `track_host_cost` and
+`track_host_cost_vs_native`.
 """
 
 import torch

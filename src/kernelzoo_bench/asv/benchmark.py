@@ -24,7 +24,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 Tracked = float | dict[str, Any]
 
 
-def _tracks(figure: Callable[..., Any], unit: str, **traits: bool) -> Callable[[Method], Method]:
+def _tracks(figure: Callable[..., Any], unit: str, **traits: object) -> Callable[[Method], Method]:
     """Describe a benchmark in `benchmarks.json`, which is where the plugin's commands look."""
 
     def describe(method: Method) -> Method:
@@ -88,10 +88,15 @@ class KernelBenchmark(ABC):
         """Device time of one call, from a CUDA graph on a cold L2."""
         return _tracked(figures.latency(self.measurement))
 
-    @_tracks(figures.host_cost, "seconds", host_clock=True)
+    @_tracks(figures.host_cost, "seconds", host_clock=True, witness="track_host_cost_vs_native")
     def track_host_cost(self, *params: Param) -> Tracked:
         """What issuing one call costs the Python thread."""
         return _tracked(figures.host_cost(self.measurement))
+
+    @_tracks(figures.native_calls, "x", host_clock=True)
+    def track_host_cost_vs_native(self, *params: Param) -> Tracked:
+        """The host cost over that of `Tensor.add_`, which takes the host's own speed out."""
+        return _tracked(figures.native_calls(self.measurement))
 
     @_tracks(figures.speedup, "x", higher_is_better=True)
     def track_speedup(self, *params: Param) -> Tracked:

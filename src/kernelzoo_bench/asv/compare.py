@@ -12,9 +12,9 @@ from asv.machine import iter_machine_files
 from asv.repo import NoSuchNameError, get_repo
 from asv.results import iter_results_for_machine_and_hash
 
+from .comparison_table import print_table
 from .machine import machine_name
 from .patching import wrap_classmethod
-from .verdicts import print_table
 
 _CANNOT_JUDGE = 2
 

@@ -1,5 +1,6 @@
 """Timers. Each takes several implementations and interleaves them, round by round."""
 
+import ctypes
 import gc
 import math
 import time
@@ -20,6 +21,15 @@ _WARM_UP_SECONDS = (0.1, 2.0)  # At least, and at most.
 _STEADY_WITHIN = 0.01
 # Few enough that the launch queue never fills and makes the host wait for the GPU.
 _HOST_CALLS = 64
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
+
+
+def steady_cpu() -> None:
+    """Take thread pools and page faults, which vary between processes, out of CPU timings."""
+    torch.set_num_threads(1)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def synchronize(device: torch.device) -> None:

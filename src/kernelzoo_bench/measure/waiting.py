@@ -4,14 +4,14 @@ import torch
 
 from ..case import Case, Draw
 from .ring import Ring
-from .timers import synchronize
+from .timers import steady_cpu, synchronize
 
 
 class WaitedCall:
     def __init__(self, case: Case) -> None:
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         if self._device.type == "cpu":
-            torch.set_num_threads(1)
+            steady_cpu()
         self._ring = Ring(case.inputs(Draw(self._device)), 1)
         self._run = case.runner(case.ours)
         self._overwrites = bool(case.overwrites)

@@ -20,6 +20,7 @@ from ..suites import Suite, load_suites
 from . import harness, host
 from .card import Card, cards
 from .tether import die_with
+from .timers import steady_cpu
 
 # On a CPU, the cases that keep a commit within a few minutes.
 _SMALL_BYTES = 32 << 20
@@ -59,7 +60,7 @@ def _start(package: str) -> tuple[torch.device, Card | None, Conditions]:
         package_digest=host.package_digest(package),
     )
     if not torch.cuda.is_available():
-        torch.set_num_threads(1)  # Thread pools make small timings erratic.
+        steady_cpu()
         return torch.device("cpu"), None, conditions
     # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
     torch.cuda.set_stream(torch.cuda.Stream())

@@ -1,0 +1,94 @@
+"""The table that `asv compare` and `asv continuous` print."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from asv import util
+from asv.benchmarks import Benchmarks
+from asv.console import log
+from asv_runner.statistics import get_err
+from tabulate import tabulate
+
+from .verdicts import MEANINGS, Side, Verdict, judge, sides
+
+
+def print_table(
+    conf: Any,
+    hash_1: str,
+    hash_2: str,
+    factor: float,
+    split: bool,
+    resultset_1: Iterable[tuple[Any, ...]],
+    resultset_2: Iterable[tuple[Any, ...]],
+    commit_names: Mapping[str, str | None],
+    only_changed: bool = False,
+    sort: str = "default",
+    use_stats: bool = True,
+) -> tuple[bool, bool]:
+    """Print the comparison, and return whether anything got worse and whether anything better."""
+    benchmarks = Benchmarks.load(conf)
+    before = list(resultset_1)
+    on_cpu = all(_is_cpu(conf, machine) for machine in {row[6] for row in before})
+    verdicts = judge(
+        sides(before),
+        sides(resultset_2),
+        benchmarks,
+        factor=factor,
+        use_stats=use_stats,
+        on_cpu=on_cpu,
+    )
+    if sort == "ratio":
+        verdicts.sort(key=lambda v: math.inf if math.isnan(v.ratio) else -v.ratio)
+    several_environments = len({verdict.key.environment for verdict in verdicts}) > 1
+
+    def cells(verdict: Verdict) -> list[str]:
+        key, ratio = verdict.key, verdict.ratio
+        unit = benchmarks.get(key.benchmark, {}).get("unit")
+        return [
+            verdict.mark,
+            _show(verdict.before, unit),
+            _show(verdict.after, unit),
+            "n/a" if math.isnan(ratio) else f"{ratio:.2f}",
+            key.benchmark + key.params + (f" [{key.environment}]" if several_environments else ""),
+        ]
+
+    commits = [
+        f"{side} [{commit[:8]}]" + (f" <{name}>" if (name := commit_names.get(commit)) else "")
+        for side, commit in (("Before", hash_1), ("After", hash_2))
+    ]
+    header = ["Change", *commits, "Ratio", "Benchmark (Parameter)"]
+    shown = [v for v in verdicts if not only_changed or v.mark in ("+", "-", "!")]
+    groups = {f"{meaning.capitalize()}:": {mark} for mark, meaning in MEANINGS.items()}
+    log.flush()
+    for title, marks in (groups if split else {"All benchmarks:": set(MEANINGS)}).items():
+        if rows := [cells(verdict) for verdict in shown if verdict.mark in marks]:
+            print("" if only_changed and not split else f"\n{title}\n")
+            print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
+
+    counts = Counter(verdict.mark for verdict in verdicts)
+    if counts.keys() <= {"x"}:
+        raise util.UserError(
+            "Nothing could be compared: the commits share no measured benchmark of the same "
+            f"version. Measure both with: asv continuous {hash_1[:8]} {hash_2[:8]}"
+        )
+    tally = [f"{counts[m]} {text}{m and f' ({m})'}" for m, text in MEANINGS.items() if counts[m]]
+    print(f"\n{', '.join(tally)}. The ratio is after / before.")
+    return bool(counts["+"] or counts["!"]), bool(counts["-"] or counts["*"])
+
+
+def _is_cpu(conf: Any, machine: str) -> bool:
+    described = util.load_json(Path(conf.results_dir, machine, "machine.json"))
+    return str(described.get("device")).startswith("CPU")
+
+
+def _show(side: Side, unit: str | None) -> str:
+    if side.value is None or math.isnan(side.value):
+        return "failed" if side.value is None else "n/a"
+    spread = get_err(side.value, side.stats) if side.stats else None
+    if unit in ("seconds", "bytes"):
+        return str(util.human_value(side.value, unit, err=spread))
+    suffix = unit if unit in ("x", "%") else ""
+    return f"{side.value:.3g}{'' if spread is None else f'±{spread:.1g}'}{suffix}"

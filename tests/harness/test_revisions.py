@@ -1,0 +1,76 @@
+"""A reminder for whoever changes a timer or a case: decide whether its history still holds.
+
+asv compares figures only within one benchmark version, and ours are explicit. If the change alters
+what is measured, raise HARNESS_REVISION or the class's `revision`. A new parameter axis always
+needs that; a new value on an axis does not. Either way, then record the new fingerprint here.
+"""
+
+import ast
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelzoo_bench.suites import load_suites
+
+ROOT = Path(__file__).parents[2]
+REVIEWED = {
+    "benchmarks/bench_norm.py": "18942e39",
+    "benchmarks/peers.py": "dcf88b0b",
+    "benchmarks/references/norm.py": "9f40aabe",
+    "src/kernelzoo_bench/case.py": "32356fc0",
+    "src/kernelzoo_bench/measure/accuracy.py": "48b217de",
+    "src/kernelzoo_bench/measure/ceilings.py": "f79de30e",
+    "src/kernelzoo_bench/measure/harness.py": "d6915607",
+    "src/kernelzoo_bench/measure/memory.py": "9fef90ad",
+    "src/kernelzoo_bench/measure/ring.py": "9162e193",
+    "src/kernelzoo_bench/measure/timers.py": "e8f7ec24",
+    "src/kernelzoo_bench/measure/waiting.py": "d8e7cff6",
+}
+TIMERS = ("ceilings", "harness", "memory", "ring", "timers", "waiting", "accuracy")
+
+
+def fingerprint(source):
+    """Hash the code, but not its comments, docstrings, messages or layout."""
+
+    def parts(node):
+        docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if not (docstring or isinstance(node, ast.JoinedStr)):
+            yield type(node).__name__
+            yield from (v for _, v in ast.iter_fields(node) if isinstance(v, str | int | float))
+            for child in ast.iter_child_nodes(node):
+                yield from parts(child)
+
+    return hashlib.sha256(repr(list(parts(ast.parse(source)))).encode()).hexdigest()[:8]
+
+
+def watched():
+    timers = [ROOT / f"src/kernelzoo_bench/measure/{name}.py" for name in TIMERS]
+    cases = [path for path in ROOT.glob("benchmarks/**/*.py") if path.name != "__init__.py"]
+    return sorted(
+        str(p.relative_to(ROOT)) for p in [*timers, *cases, ROOT / "src/kernelzoo_bench/case.py"]
+    )
+
+
+@pytest.mark.parametrize("name", watched())
+def test_a_change_has_been_reviewed(name):
+    assert fingerprint((ROOT / name).read_text()) == REVIEWED.get(name), __doc__
+
+
+def test_only_code_changes_a_fingerprint():
+    assert fingerprint("n = 21") == fingerprint('"""Rounds."""\nn = (21)  # Odd.')
+    assert fingerprint("n = 21") != fingerprint("n = 11")
+
+
+def test_cases_are_declared_without_looking_at_the_machine(monkeypatch):
+    """benchmarks.json is shared by all machines, and each run overwrites it."""
+
+    def forbidden(*arguments):
+        raise AssertionError("a benchmark module asked about the GPU as it was imported")
+
+    for name in ("is_available", "device_count", "get_device_properties"):
+        monkeypatch.setattr(f"torch.cuda.{name}", forbidden)
+    for name in [name for name in sys.modules if name.startswith("benchmarks.bench_")]:
+        monkeypatch.delitem(sys.modules, name)
+    assert load_suites(ROOT / "benchmarks")
