@@ -53,7 +53,23 @@ class _Driver:
         return GPUTarget("cuda", self.capability, 32)
 
     def launcher_cls(self, source, metadata):
-        return lambda *arguments: self.calls.append((metadata, arguments))
+        return _Launcher(metadata, self.calls)
+
+
+class _Launcher:
+    global_scratch_size = profile_scratch_size = 0
+    launch_cooperative_grid = False
+
+    def __init__(self, metadata, calls):
+        self.metadata, self.calls, self.launch_pdl = metadata, calls, metadata.launch_pdl
+
+    def __call__(self, *arguments):
+        self.calls.append((self.metadata, arguments))
+
+    def launch(self, *arguments):
+        """Triton 3.6's C function, which takes the launch's flags and scratch buffers too."""
+        assert arguments[5:9] == (False, self.launch_pdl, None, None)
+        self(*arguments[:5], *arguments[9:])
 
 
 def _spilled_bytes(cubin):

@@ -49,13 +49,13 @@ def test_a_launch_switches_to_the_tensors_device():
 
 def test_an_unknown_triton_takes_the_public_route(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "4.0.0")
-    assert direct_launch(object(), (1, 1, 1), ()) is None
+    assert direct_launch(object(), (1, 1, 1)) is None
 
 
 def test_an_unknown_route_is_refused(monkeypatch):
     monkeypatch.setenv("KERNELZOO_LAUNCHER", "fast")
     with pytest.raises(ValueError, match="KERNELZOO_LAUNCHER is 'fast'"):
-        direct_launch(object(), (1, 1, 1), ())
+        direct_launch(object(), (1, 1, 1))
 
 
 def test_a_gpu_that_is_too_old_says_so(monkeypatch):
@@ -74,9 +74,17 @@ def test_a_plan_serves_only_calls_like_its_example():
     assert (planner.call_count, planner.return_value.call_count) == (5, 6)
 
 
+def test_a_tensor_given_twice_reuses_its_plan():
+    planner = mock.Mock()
+    planned, x = plans.Planned(planner), torch.zeros(4)
+    for tensors in [(x, x), (x, x), (x, x + 1), (x,)]:
+        planned.run(tensors)
+    assert planner.call_count == 2
+
+
 def test_plans_are_dropped_once_there_are_many():
-    planner = mock.Mock(return_value=lambda: None)
-    planned = plans.Planned(planner)
+    planner = mock.Mock(return_value=lambda x: None)
+    planned, x = plans.Planned(planner), torch.zeros(1)
     for option in [*range(5000), 0]:
-        planned.run((), option)
+        planned.run((x,), option)
     assert planner.call_count == 5001

@@ -27,24 +27,20 @@ def forward(
     new_normed, new_summed = _allocator(x, normed_dtype), _allocator(x, summed_dtype)
     launch = _forward_launch(device, x, residual, eps, offset, in_place=False)
 
-    def run(x: Tensor, residual: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def run(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         normed = new_normed(x)
         summed = None if residual is None else new_summed(x)
-        launch(x, residual, weight, normed, summed, None)
+        launch(x, residual, weight, normed, summed)
         return normed, x if summed is None else summed
 
-    return _with_dense_rows(run, x, residual, weight)
+    return _with_dense_rows(run, x, weight, residual)
 
 
 def in_place(
     device: Device, input: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> Callable[..., None]:
     launch = _forward_launch(device, input, residual, eps, 0.0, in_place=True)
-
-    def run(input: Tensor, residual: Tensor, weight: Tensor) -> None:
-        launch(input, residual, weight, None, None, None)
-
-    return _with_dense_rows(run, input, residual, weight, written=2)
+    return _with_dense_rows(launch, input, residual, weight, written=2)
 
 
 def backward(
@@ -59,7 +55,7 @@ def backward(
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
     new_grad_x, new_grad_weight = _allocator(x, x.dtype), _allocator(weight, weight.dtype)
     if x.numel() == 0:
-        return lambda _, __, x, weight: (
+        return lambda grad_normed, x, weight, grad_summed=None: (
             new_grad_x(x),
             new_grad_weight(weight).zero_() if weight_grad else None,
         )
@@ -102,7 +98,7 @@ def backward(
     ).run
 
     def run(
-        grad_normed: Tensor, grad_summed: Tensor | None, x: Tensor, weight: Tensor
+        grad_normed: Tensor, x: Tensor, weight: Tensor, grad_summed: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         grad_x = new_grad_x(x)
         partials = x.new_empty((parts, width), dtype=torch.float32) if weight_grad else None
@@ -114,13 +110,13 @@ def backward(
         sum_partials(partials, grad_weight)
         return grad_x, grad_weight
 
-    return _with_dense_rows(run, grad_normed, grad_summed, x, weight)
+    return _with_dense_rows(run, grad_normed, x, weight, grad_summed)
 
 
 def _forward_launch(
     device: Device, x: Tensor, residual: Tensor | None, eps: float, offset: float, *, in_place: bool
 ) -> Callable[..., None]:
-    """Bind `rms_norm_fwd`. Callers pass None for the row sums, which are added where needed."""
+    """Return a function of x, the residual, the weight and, unless in place, the two outputs."""
     if x.numel() == 0:
         return lambda *tensors: None
     width = x.shape[-1]
@@ -129,7 +125,8 @@ def _forward_launch(
     tile = tiles.forward(device, rows, width, fp64)
     strides = {"x_stride": _stride(x), "residual_stride": _stride(residual)}
     shared = _constants(width, strides, offset, fp64)
-    main = Launch(
+    bind = partial(
+        Launch,
         kernels.rms_norm_fwd,
         (tile.row_tiles(rows) * tile.blocks(width),),
         device,
@@ -142,13 +139,15 @@ def _forward_launch(
         PREFETCH=tile.prefetch,
         **strides,
         **shared,
-    ).run
+    )
     if width <= tile.block:
-        return main
+        if in_place:
+            return bind(normed_ptr=None, summed_ptr=None, sums_ptr=None).run
+        return bind(sums_ptr=None).run
     # Operands of different dtypes promote to fp32, where the sum needs no rounding.
     round_sum = not in_place and residual is not None and residual.dtype == x.dtype
-    row_sums = _row_sums(device, x, residual, shared, round_sum=round_sum)
-    return lambda x, residual, weight, normed, summed, _: main(
+    main, row_sums = bind().run, _row_sums(device, x, residual, shared, round_sum=round_sum)
+    return lambda x, residual, weight, normed=None, summed=None: main(
         x, residual, weight, normed, summed, row_sums(x, residual, None)
     )
 

@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: flo
     elif (x.requires_grad or weight.requires_grad) and torch.is_grad_enabled():
         result = _apply(x, None, weight, eps, weight_offset)
     else:
-        result = _forward.run((x, None, weight), eps, weight_offset)[0]
+        result = _forward.run((x, weight), eps, weight_offset)[0]
     return result
 
 
@@ -53,7 +53,7 @@ def add_rms_norm(
     ) and torch.is_grad_enabled():
         result = _apply(x, residual, weight, eps, weight_offset)
     else:
-        result = _forward.run((x, residual, weight), eps, weight_offset)
+        result = _forward.run((x, weight, residual), eps, weight_offset)
     return result
 
 
@@ -93,8 +93,10 @@ def _check_in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: float)
 
 @Planned
 def _forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
+    tensors: tuple[Tensor, ...], eps: float, offset: float
 ) -> Callable[..., tuple[Tensor, Tensor]]:
+    x, weight, *optional = tensors
+    residual = optional[0] if optional else None
     _check(weight, eps, offset, x=x, **({} if residual is None else {"residual": residual}))
     if (device := describe(x.device)) is None:
         return partial(portable.forward, eps=eps, offset=offset)
@@ -102,7 +104,8 @@ def _forward(
 
 
 @Planned
-def _in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Callable[..., None]:
+def _in_place(tensors: tuple[Tensor, ...], eps: float) -> Callable[..., None]:
+    input, residual, weight = tensors
     _check_in_place(input, residual, weight, eps)
     run: Callable[..., None]
     if (device := describe(input.device)) is None:
@@ -116,14 +119,10 @@ def _in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Ca
 
 @Planned
 def _backward(
-    grad_normed: Tensor,
-    grad_summed: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    offset: float,
-    weight_grad: bool,
+    tensors: tuple[Tensor, ...], eps: float, offset: float, weight_grad: bool
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    grad_normed, x, weight, *optional = tensors
+    grad_summed = optional[0] if optional else None
     summed = {} if grad_summed is None else {"grad_summed": grad_summed}
     _check(weight, eps, offset, x=x, grad_normed=grad_normed, **summed)
     if (device := describe(x.device)) is None:
@@ -146,12 +145,13 @@ def _gradients(
     if grad_normed is None:
         return grad_summed, None
     x, weight = ctx.saved_tensors
-    tensors = (grad_normed, grad_summed, x, weight)
-    plain = is_eager(grad_normed, x, weight, x if grad_summed is None else grad_summed)
+    tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
     # Under create_graph the custom op is recorded, so that a second derivative raises.
-    if plain and not torch.is_grad_enabled():
+    if is_eager(*tensors) and not torch.is_grad_enabled():
         return _backward.run(tensors, *ctx.options, weight_grad)
-    grad_x, grad_weight = _backward_op(*tensors, *ctx.options, weight_grad)
+    grad_x, grad_weight = _backward_op(
+        grad_normed, grad_summed, x, weight, *ctx.options, weight_grad
+    )
     return grad_x, grad_weight if weight_grad else None
 
 
@@ -170,7 +170,8 @@ class _RMSNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
     ) -> Tensor | tuple[Tensor, Tensor]:
-        normed, summed = _forward.run((x, residual, weight), eps, offset)
+        tensors = (x, weight) if residual is None else (x, weight, residual)
+        normed, summed = _forward.run(tensors, eps, offset)
         _save(ctx, summed, weight, eps, offset)
         return normed if residual is None else (normed, summed)
 
@@ -182,14 +183,14 @@ _apply = eager_apply(_RMSNorm)
 
 @torch.library.custom_op("kernelzoo::rms_norm", mutates_args=())
 def _rms_norm_op(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-    return _forward.run((x, None, weight), eps, weight_offset)[0]
+    return _forward.run((x, weight), eps, weight_offset)[0]
 
 
 @torch.library.custom_op("kernelzoo::add_rms_norm", mutates_args=())
 def _add_rms_norm_op(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
-    return _forward.run((x, residual, weight), eps, weight_offset)
+    return _forward.run((x, weight, residual), eps, weight_offset)
 
 
 @torch.library.custom_op("kernelzoo::fused_add_rmsnorm", mutates_args=("input", "residual"))
@@ -207,7 +208,7 @@ def _backward_op(
     weight_offset: float,
     weight_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    tensors = (grad_normed, grad_summed, x, weight)
+    tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
     grad_x, grad_weight = _backward.run(tensors, eps, weight_offset, weight_grad)
     return grad_x, weight.new_empty(0) if grad_weight is None else grad_weight
 

@@ -15,7 +15,7 @@ def _inverse_rms(values: Tensor, eps: float, fp64: bool) -> Tensor:
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, *, eps: float, offset: float
+    x: Tensor, weight: Tensor, residual: Tensor | None = None, *, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
     """Return the normed values, and what was normed: x, or its sum with the residual."""
     summed = x if residual is None else (x + residual).contiguous()
@@ -35,9 +35,9 @@ def in_place(input: Tensor, residual: Tensor, weight: Tensor, *, eps: float) -> 
 
 def backward(
     grad_normed: Tensor,
-    grad_summed: Tensor | None,
     x: Tensor,
     weight: Tensor,
+    grad_summed: Tensor | None = None,
     *,
     eps: float,
     offset: float,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -33,6 +34,17 @@ def is_eager(*tensors: object) -> bool:
         and _PLAIN_TYPES.issuperset(map(type, tensors))
         and not (_dispatch_modes() or _functorch_active() or _jit_tracing())
     )
+
+
+def matcher(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
+    """Return a fast test for tensors with these shapes, strides, dtypes and devices.
+
+    It errs only towards no: for example under another autocast state, or for a tensor given twice.
+    """
+    sizes: Any = [list(tensor.shape) for tensor in tensors]
+    strides: Any = [list(tensor.stride()) for tensor in tensors]
+    matches = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return matches if matches(*tensors) else None
 
 
 def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

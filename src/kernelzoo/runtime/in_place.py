@@ -9,6 +9,8 @@ from torch import Tensor
 from . import layout
 from .dispatch import mark_written
 
+_address = Tensor.data_ptr
+
 
 def reject_grad(instead: str, **written: Tensor) -> None:
     """Refuse to overwrite a tensor whose gradient is being recorded."""
@@ -43,8 +45,9 @@ def guard_writes(
     ]
 
     def guarded(*tensors: Tensor) -> None:
+        starts = [*map(_address, tensors)]
         for i, j, above, below in pairs:
-            near = below < tensors[j].data_ptr() - tensors[i].data_ptr() < above
+            near = below < starts[j] - starts[i] < above
             if near and layout.share_memory(tensors[i], tensors[j]):
                 raise ValueError(
                     f"{names[j]} shares memory with {names[i]}, which is overwritten; "

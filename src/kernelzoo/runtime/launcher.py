@@ -14,9 +14,10 @@ class Launch:
     """A Triton kernel bound to a grid, a device and all of its non-pointer arguments.
 
     The kernel lists its pointers first. Calls pass those alone, with the same dtypes (or None)
-    each time; a plan guarantees that. A kernel with an `OVERLAP` parameter is launched to overlap
-    the kernel before it where the device can, and must call `await_inputs` before it touches
-    memory.
+    each time; a plan guarantees that. Trailing pointers that are always None can be bound too.
+
+    A kernel with an `OVERLAP` parameter is launched to overlap the kernel before it where the
+    device can, and must call `await_inputs` before it touches memory.
     """
 
     def __init__(
@@ -37,10 +38,11 @@ class Launch:
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
         aligned = gcd(16, *addresses) == 16
-        if self._direct is not None and aligned and current_device() == self._index:
-            self._direct(current_stream(self._index), addresses)
+        if aligned and self._direct and current_device() == self._index:
+            launch, fixed, _ = self._direct
+            launch(current_stream(self._index), *fixed, *addresses, *self._others)
             return
         with torch.cuda.device(self._index):  # Does nothing for the interpreter's -1.
             compiled = self._kernel[self._grid](*tensors, *self._others, **self._options)
         if aligned and self._index >= 0 and compiled is not None:
-            self._direct = direct_launch(compiled, self._grid, self._others)
+            self._direct = direct_launch(compiled, self._grid)

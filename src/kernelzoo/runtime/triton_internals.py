@@ -6,32 +6,37 @@ three launches. Where this module declines, the launcher keeps to that public ca
 
 import os
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import triton
 
 # The releases whose launcher is known to take the arguments below in this order.
 _KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
-DirectLaunch = Callable[[int, list[int]], None]
-"""Launches on a raw stream handle, given the addresses of the kernel's pointer arguments."""
+
+class DirectLaunch(NamedTuple):
+    """Launches as `function(stream, *fixed, *the kernel's arguments)`, pointers as addresses."""
+
+    function: Callable[..., None]
+    fixed: tuple[object, ...]
+    owner: object
+    """Triton unloads a kernel's code when this dies."""
 
 
-def direct_launch(
-    compiled: Any, grid: tuple[int, int, int], others: tuple[object, ...]
-) -> DirectLaunch | None:
-    """Bind what `kernel[grid](...)` returned to its grid and its non-pointer arguments."""
+def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | None:
+    """Bind what `kernel[grid](...)` returned to its grid."""
     route = os.environ.get("KERNELZOO_LAUNCHER", "direct")
     if route not in ("direct", "public"):
         raise ValueError(f"KERNELZOO_LAUNCHER is {route!r}; expected 'direct' or 'public'")
-    if route == "public" or ".".join(triton.__version__.split(".")[:2]) not in _KNOWN_RELEASES:
+    release = ".".join(triton.__version__.split(".")[:2])
+    if route == "public" or release not in _KNOWN_RELEASES:
         return None
-    x, y, z = grid
-    run, metadata = compiled.run, compiled.packed_metadata
-
-    def launch(stream: int, addresses: list[int]) -> None:
-        # The Nones are the launch metadata and Triton's enter and exit hooks. Reading `function`
-        # through `compiled` keeps that object alive: Triton unloads the module when it dies.
-        run(x, y, z, stream, compiled.function, metadata, None, None, None, *addresses, *others)
-
-    return launch
+    run = compiled.run
+    # The Nones are the launch metadata and Triton's enter and exit hooks.
+    fixed: tuple[object, ...] = (compiled.packed_metadata, None, None, None)
+    if release == "3.6" and not (run.global_scratch_size or run.profile_scratch_size):
+        # All that `run` adds to the C function under it is to allocate those two buffers.
+        fixed = (run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
+        run = run.launch
+    return DirectLaunch(partial(run, *grid), (compiled.function, *fixed), compiled)
