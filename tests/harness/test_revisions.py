@@ -22,7 +22,7 @@ REVIEWED = {
     "src/kernelzoo_bench/case.py": "32356fc0",
     "src/kernelzoo_bench/measure/accuracy.py": "48b217de",
     "src/kernelzoo_bench/measure/ceilings.py": "f79de30e",
-    "src/kernelzoo_bench/measure/harness.py": "d6915607",
+    "src/kernelzoo_bench/measure/harness.py": "151d09b9",
     "src/kernelzoo_bench/measure/memory.py": "9fef90ad",
     "src/kernelzoo_bench/measure/ring.py": "9162e193",
     "src/kernelzoo_bench/measure/timers.py": "e8f7ec24",

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from kernelzoo.runtime.device import Device
 
 STREAM = 7
+SHARED_BYTES = 99 << 10  # The least of any supported card.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class _Driver:
         self.capability = capability
         self.calls = []
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": 99 << 10},
+            get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES},
             # The cubin stands in for the function handle, so each call says what it launched.
             load_binary=lambda name, cubin, shared, device: (1, cubin, 0, 0, 1024),
             unload_module=lambda module: None,
@@ -93,7 +94,7 @@ def _launches(capability, function, arguments):
     triton.knobs.runtime.kernel_load_end_hook.add(remember_ptx)
     with ExitStack() as patches:
         for target, value in {
-            "kernelzoo.runtime.device._INTERPRETER": Device(0, capability, 132),
+            "kernelzoo.runtime.device._INTERPRETER": Device(0, capability, 132, SHARED_BYTES),
             "kernelzoo.runtime.device._interpreting": lambda: True,
             "kernelzoo.runtime.launcher.current_device": driver.get_current_device,
             "kernelzoo.runtime.launcher.current_stream": driver.get_current_stream,

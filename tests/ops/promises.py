@@ -104,8 +104,8 @@ class OpPromises:
             self.assert_right(self.arguments(backend.draw(), (5,), width, dtype))
 
     def test_many_rows(self, backend, dtype):
-        rows = 20011 if backend.name == "cuda" else 301
-        for width in (24, 1000):
+        for rows, width in [(20011, 24), (989, 111), (20011, 1000), (989, 5120)]:
+            rows //= 1 if backend.name == "cuda" else 66
             self.assert_right(self.arguments(backend.draw(), (rows,), width, dtype))
 
     @settings(max_examples=20, suppress_health_check=list(HealthCheck))
@@ -204,7 +204,8 @@ class OpPromises:
         for dtype, width in [(torch.float32, self.widths[0])] + [
             (torch.bfloat16, width) for width in self.widths
         ]:
-            self.runner()(*self.arguments(Draw(torch.device("cpu")), (40,), width, dtype))
+            for rows in (40, 600) if width <= 8192 else (40,):
+                self.runner()(*self.arguments(Draw(torch.device("cpu")), (rows,), width, dtype))
 
     @pytest.mark.parametrize("capability", [80, 90])
     def test_compiles_for_the_gpu(self, capability):

@@ -123,6 +123,7 @@ class TestFusedAddRmsnorm(Norm, OpPromises):
     reference = staticmethod(reference.fused_add_rmsnorm)
     custom_op = torch.ops.kernelzoo.fused_add_rmsnorm.default
     names = ("input", "residual", "weight")
+    widths = (*Norm.widths, 32768)
     overwrites = (0, 1)
     bad_options = BAD_EPS
 

@@ -39,7 +39,7 @@ def _round_like(values, ptr):
     return values.to(ptr.dtype.element_ty).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows", "x_stride", "residual_stride"])
+@triton.jit(do_not_specialize=["rows", "prefetched_rows", "x_stride", "residual_stride"])
 def rms_norm_fwd(
     x_ptr,
     residual_ptr,
@@ -48,6 +48,7 @@ def rms_norm_fwd(
     summed_ptr,
     sums_ptr,
     rows,
+    prefetched_rows,
     x_stride,
     residual_stride,
     eps,
@@ -58,14 +59,13 @@ def rms_norm_fwd(
     IN_PLACE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Norm x, or x + residual. IN_PLACE writes over both, and rounds nothing but what it stores."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     first = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS
-    if PREFETCH:
-        count = tl.minimum(rows - first, ROWS)
+    if OVERLAP and BLOCKS == 1:
+        count = tl.minimum(prefetched_rows - first, ROWS)
         prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
         if residual_ptr is not None:
             prefetch_rows(residual_ptr + first * residual_stride, residual_stride, count, WIDTH)
@@ -84,6 +84,9 @@ def rms_norm_fwd(
         else:
             x = _round_like(x, summed_ptr)
             tl.store(tile_pointers(summed_ptr, row, WIDTH, column, ALIGN), x, mask)
+    elif ROWS == 1:
+        # With no store in its way, ptxas would put off loading the weight until x has arrived.
+        tl.debug_barrier()
     if sums_ptr is None:
         sum_squares = sum_rows((x * x).to(SUMS), ROWS)
     else:
@@ -118,7 +121,6 @@ def rms_norm_bwd(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Write x's gradient, and one row of `partials` for each program: its share of the weight's.
@@ -128,7 +130,7 @@ def rms_norm_bwd(
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     part, parts = tl.program_id(0) // BLOCKS, tl.num_programs(0) // BLOCKS
     tiles = (rows - 1) // ROWS + 1
-    if PREFETCH:
+    if OVERLAP and BLOCKS == 1:
         first = part.to(tl.int64) * ROWS
         count = tl.minimum(rows - first, ROWS)
         prefetch_rows(

@@ -62,7 +62,8 @@ def backward(
     width = x.shape[-1]
     rows = x.numel() // width
     fp64 = backward_sums_in_fp64(x, weight, offset)
-    tile, parts = tiles.backward(device, rows, width, fp64)
+    column_bytes = _column_bytes(grad_normed, grad_summed, x)
+    tile, parts = tiles.backward(device, rows, width, column_bytes, fp64)
     strides = {
         "grad_normed_stride": _stride(grad_normed),
         "grad_summed_stride": _stride(grad_summed),
@@ -79,12 +80,11 @@ def backward(
         ROWS=tile.rows,
         BLOCK=tile.block,
         STAGES=tile.stages,
-        PREFETCH=tile.prefetch,
         **strides,
         **shared,
     ).run
     row_sums = _row_sums(device, x, grad_normed, shared) if width > tile.block else None
-    total = tiles.weight_grad(parts, width)
+    total = tiles.weight_grad(parts)
     sum_partials = Launch(
         kernels.rms_norm_bwd_weight,
         (total.blocks(width),),
@@ -132,11 +132,11 @@ def _forward_launch(
         device,
         warps=tile.warps,
         rows=rows,
+        prefetched_rows=tiles.prefetched_rows(rows, width * _column_bytes(x, residual)),
         eps=eps,
         IN_PLACE=in_place,
         ROWS=tile.rows,
         BLOCK=tile.block,
-        PREFETCH=tile.prefetch,
         **strides,
         **shared,
     )
@@ -196,6 +196,10 @@ def _allocator(like: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     if like.is_contiguous() and like.dtype == dtype:
         return torch.empty_like
     return partial(torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def _column_bytes(*tensors: Tensor | None) -> int:
+    return sum(tensor.element_size() for tensor in tensors if tensor is not None)
 
 
 def _stride(tensor: Tensor | None) -> int:

@@ -10,13 +10,17 @@ _WIDEST_BACKWARD = 8192
 WIDE_BLOCK = 4096
 WIDE_WARPS = 8
 
+# About what memory delivers between two launches. More only competes with the kernel before.
+_PREFETCH_BYTES = 4 << 20
+# Beyond this, most programs start after the wait anyway, and a row comes faster as one request.
+_STREAMING_BYTES = 24 << 20
+
 
 @dataclass(frozen=True)
 class Tile:
     rows: int
     block: int
     warps: int
-    prefetch: bool = False
     stages: int = 1
 
     def blocks(self, width: int) -> int:
@@ -38,22 +42,48 @@ def forward(device: Device, rows: int, width: int, fp64: bool) -> Tile:
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
     block = _power_of_two(width)
-    tile_rows = _clamp(1024 // block, 1, 32) if rows > 8 * device.multiprocessors else 1
-    return Tile(tile_rows, block, _clamp(tile_rows * block // 512, 1, 32), device.dependent_launch)
+    if rows <= 2 * device.multiprocessors:
+        # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
+        return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
+    if block > 1024:
+        # Fewer, fuller threads let more rows be in flight on each multiprocessor.
+        return Tile(1, block, _clamp(block // 1024, 4, 32))
+    # Narrow rows are bound by how fast programs start, so each takes several.
+    most = _clamp(2048 // block, 2, 32) if block <= 128 else max(2, 1024 // block)
+    tile_rows = min(most, _power_of_two(-(-rows // (2 * device.multiprocessors))))
+    return Tile(tile_rows, block, _clamp(tile_rows * block // 32, 1, min(tile_rows, 4)))
 
 
-def backward(device: Device, rows: int, width: int, fp64: bool) -> tuple[Tile, int]:
-    """Return the tile, and how many programs share the rows."""
-    if width > _WIDEST_BACKWARD // (2 if fp64 else 1):
-        tile = Tile(1, WIDE_BLOCK, WIDE_WARPS)
-        return tile, _clamp(4 * device.multiprocessors // tile.blocks(width), 1, rows)
-    block = _power_of_two(width)
-    tile_rows = _clamp(4096 // block, 1, 32)
-    tile = Tile(
-        tile_rows, block, _clamp(tile_rows * block // 512, 1, 16), device.dependent_launch, 2
-    )
-    return tile, min(2 * device.multiprocessors, tile.row_tiles(rows))
+def prefetched_rows(rows: int, row_bytes: int) -> int:
+    """Return how many of the first rows the forward pass asks for before it waits."""
+    if rows * row_bytes > _STREAMING_BYTES:
+        return rows
+    return min(rows, _PREFETCH_BYTES // row_bytes)
 
 
-def weight_grad(parts: int, width: int) -> Tile:
-    return Tile(rows=256 if parts > 32 else 32, block=32, warps=8 if parts > 32 else 2)
+def backward(
+    device: Device, rows: int, width: int, column_bytes: int, fp64: bool
+) -> tuple[Tile, int]:
+    """Return the tile, and how many programs share the rows.
+
+    `column_bytes` is what one column of one row takes in all the inputs together.
+    """
+    wide = width > _WIDEST_BACKWARD // (2 if fp64 else 1)
+    block = WIDE_BLOCK if wide else _power_of_two(width)
+    # Without vector loads, every element needs its own address in registers.
+    per_warp = 512 if width % 4 == 0 else 256
+    tile_rows = _clamp(8 * per_warp // block, 1, 32)
+    warps = _clamp(tile_rows * block // per_warp, 1, 16)
+    # A third stage keeps a load in flight across the reduction's barriers, and takes two tiles
+    # of shared memory.
+    fits = 2 * tile_rows * block * column_bytes + 2048 <= device.shared_bytes
+    tile = Tile(tile_rows, block, warps, stages=3 if fits else 2)
+    # At about 128 registers a thread, 16 warps fill a multiprocessor. A second wave would only
+    # add partial sums.
+    resident = device.multiprocessors * (16 // warps)
+    return tile, _clamp(resident // tile.blocks(width), 1, tile.row_tiles(rows))
+
+
+def weight_grad(parts: int) -> Tile:
+    """Narrow blocks, so that even one row of weights occupies the whole card."""
+    return Tile(rows=512 if parts > 256 else 256 if parts > 32 else 32, block=16, warps=4)

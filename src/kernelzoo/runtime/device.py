@@ -15,6 +15,8 @@ class Device:
     capability: int
     """Compute capability, as in sm_90."""
     multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one program can have."""
 
     @property
     def dependent_launch(self) -> bool:
@@ -23,7 +25,7 @@ class Device:
 
 
 # Few multiprocessors, so that small inputs already take several trips round a persistent loop.
-_INTERPRETER = Device(index=None, capability=0, multiprocessors=2)
+_INTERPRETER = Device(index=None, capability=0, multiprocessors=2, shared_bytes=99 << 10)
 
 
 def _interpreting() -> bool:
@@ -41,4 +43,5 @@ def describe(device: torch.device) -> Device | None:
             f"kernelzoo needs an NVIDIA GPU of compute capability 8.0 or later; {device} is "
             f"{properties.name} ({properties.major}.{properties.minor})"
         )
-    return Device(device.index, capability, properties.multi_processor_count)
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Device(device.index, capability, properties.multi_processor_count, shared_bytes)

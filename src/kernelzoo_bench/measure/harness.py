@@ -54,6 +54,7 @@ def measure(
     try:
         entrants = {OURS: admit(case.ours, originals=inputs)}
     except WrongResult as error:
+        timers.synchronize(device)  # A fault is the better explanation, if there was one.
         return Measurement(case_id, "wrong", str(error))
     announce(EAGER)
     entrants[EAGER] = admit(case.reference)
