@@ -57,6 +57,7 @@ def rms_norm_fwd(
     OFFSET: tl.constexpr,
     SUMS: tl.constexpr,
     IN_PLACE: tl.constexpr,
+    STREAM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -74,6 +75,13 @@ def rms_norm_fwd(
     column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
     mask = tile_mask(row, rows, column, WIDTH, ROWS)
     await_inputs(OVERLAP)
+    if OVERLAP and BLOCKS == 1 and STREAM:
+        # Each program asks for a later one's rows, so memory never waits for a program to start.
+        ahead = first + prefetched_rows
+        count = tl.minimum(rows - ahead, ROWS)
+        prefetch_rows(x_ptr + ahead * x_stride, x_stride, count, WIDTH)
+        if residual_ptr is not None:
+            prefetch_rows(residual_ptr + ahead * residual_stride, residual_stride, count, WIDTH)
 
     scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
     x = load_tile(x_ptr, row, x_stride, column, mask, ALIGN)

@@ -122,7 +122,9 @@ def _forward_launch(
     width = x.shape[-1]
     rows = x.numel() // width
     fp64 = forward_sums_in_fp64(x, residual)
-    tile = tiles.forward(device, rows, width, fp64)
+    row_bytes = width * _column_bytes(x, residual)
+    stream = tiles.streams(rows, row_bytes)
+    tile = tiles.forward(device, rows, width, stream, fp64)
     strides = {"x_stride": _stride(x), "residual_stride": _stride(residual)}
     shared = _constants(width, strides, offset, fp64)
     bind = partial(
@@ -132,9 +134,10 @@ def _forward_launch(
         device,
         warps=tile.warps,
         rows=rows,
-        prefetched_rows=tiles.prefetched_rows(rows, width * _column_bytes(x, residual)),
+        prefetched_rows=tiles.prefetched_rows(rows, row_bytes),
         eps=eps,
         IN_PLACE=in_place,
+        STREAM=stream,
         ROWS=tile.rows,
         BLOCK=tile.block,
         **strides,

@@ -12,8 +12,8 @@ WIDE_WARPS = 8
 
 # About what memory delivers between two launches. More only competes with the kernel before.
 _PREFETCH_BYTES = 4 << 20
-# Beyond this, most programs start after the wait anyway, and a row comes faster as one request.
-_STREAMING_BYTES = 24 << 20
+# Beyond this, most programs start long after the wait, and the prefetch has to keep moving.
+_STREAMING_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,15 @@ def _clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def forward(device: Device, rows: int, width: int, fp64: bool) -> Tile:
+def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> Tile:
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
     block = _power_of_two(width)
     if rows <= 2 * device.multiprocessors:
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
+    if block > 1024 and stream:
+        return Tile(1, block, _clamp(block // 512, 4, 32))
     if block > 1024:
         # Fewer, fuller threads let more rows be in flight on each multiprocessor.
         return Tile(1, block, _clamp(block // 1024, 4, 32))
@@ -54,10 +56,12 @@ def forward(device: Device, rows: int, width: int, fp64: bool) -> Tile:
     return Tile(tile_rows, block, _clamp(tile_rows * block // 32, 1, min(tile_rows, 4)))
 
 
+def streams(rows: int, row_bytes: int) -> bool:
+    return rows * row_bytes > _STREAMING_BYTES
+
+
 def prefetched_rows(rows: int, row_bytes: int) -> int:
     """Return how many of the first rows the forward pass asks for before it waits."""
-    if rows * row_bytes > _STREAMING_BYTES:
-        return rows
     return min(rows, _PREFETCH_BYTES // row_bytes)
 
 
