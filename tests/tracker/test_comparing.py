@@ -19,7 +19,7 @@ def two_sides(project, **change):
 
 
 @pytest.mark.parametrize(
-    ("change", "benchmark", "expected", "code"),
+    ("change", "name", "expected", "code"),
     [
         ({"speedup": 2.5}, "speedup", ["-", "2.01±0.005x", "2.51±0.006x", "1.25"], 0),
         ({"speedup": 1.6}, "speedup", ["+", "2.01±0.005x", "1.61±0.004x", "0.80"], 1),
@@ -28,10 +28,10 @@ def two_sides(project, **change):
         ({"cost": 1.05}, "cost", ["", "1", "1.05", "1.05"], 0),
     ],
 )
-def test_direction_and_exit_code(plain, change, benchmark, expected, code):
+def test_direction_and_exit_code(plain, change, name, expected, code):
     two_sides(plain, **change)
     assert expected[3] in plain.asv("continuous", "main", "HEAD", "--no-only-changed", code=code)
-    assert row(plain.asv("compare", "main", "HEAD", code=code), benchmark) == expected
+    assert row(plain.asv("compare", "main", "HEAD", code=code), name) == expected
 
 
 def test_the_host_clock_needs_a_larger_change(tmp_path):
