@@ -167,16 +167,15 @@ def rms_norm_bwd(
         if ROWS > 1:
             # With eps 0, a row past the end would put 0 * inf into the weight's gradient.
             inverse_rms = tl.where(row < rows, inverse_rms, 0.0)
-        along = (dot * inverse_rms * (1.0 / WIDTH)).to(tl.float32)
-        factor = inverse_rms.to(tl.float32)
-        normed = x * factor
-        grad_x = (scaled - normed * along) * factor
+        along = dot * inverse_rms * (1.0 / WIDTH)
+        normed = x * inverse_rms
+        grad_x = (grad.to(SUMS) * scale - normed * along) * inverse_rms
         if grad_summed_ptr is not None:
             grad_x += grad_summed
-        tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x, mask)
+        tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x.to(tl.float32), mask)
         if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32:
             # The weight multiplied the rounded values, and its gradient is fine enough to show it.
-            normed = _round_like(normed, x_ptr)
+            normed = _round_like(normed.to(tl.float32), x_ptr)
         grad_weight += grad * normed
     if partials_ptr is not None:
         if ROWS > 1:

@@ -44,11 +44,12 @@ def backward(
     weight_grad: bool,
 ) -> tuple[Tensor, Tensor | None]:
     fp64 = backward_sums_in_fp64(x, weight, offset)
-    values, grad = x.contiguous().float(), grad_normed.contiguous().float()
-    inverse_rms = _inverse_rms(values, eps, fp64)
+    dtype = torch.float64 if fp64 else torch.float32
+    values, grad = x.contiguous().to(dtype), grad_normed.contiguous().to(dtype)
+    inverse_rms = _mean(values * values, fp64).add_(eps).rsqrt_()
     normed = values * inverse_rms
-    scaled = grad * (weight.float() + offset)
-    along = _mean(scaled * normed, fp64).float()
+    scaled = grad * (weight.to(dtype) + offset)
+    along = _mean(scaled * normed, fp64)
     grad_x = scaled.addcmul_(normed, along, value=-1).mul_(inverse_rms)
     if grad_summed is not None:
         grad_x += grad_summed
@@ -56,6 +57,6 @@ def backward(
         return grad_x.to(x.dtype), None
     if offset == 0 and weight.dtype == torch.float32:
         # The weight multiplied the rounded values, and its gradient is fine enough to show it.
-        normed = normed.to(x.dtype).float()
-    products = normed.mul_(grad).to(torch.float64 if fp64 else torch.float32)
+        normed = normed.to(x.dtype).to(dtype)
+    products = normed.mul_(grad)
     return grad_x.to(x.dtype), products.sum_to_size(weight.shape).to(weight.dtype)
