@@ -3,7 +3,7 @@
 A row that fits in BLOCK is read once and reduced in registers. A wider one is cut into several
 tiles, which read the row's sums from a buffer that `rms_norm_row_sums` has filled. Outputs are
 dense unless they overwrite an input. ALIGN divides the width and every stride, which is what
-allows vector loads. SUMS is the dtype in which sums are kept; everything else is fp32.
+allows vector loads. SUMS is the dtype of sums and of backward arithmetic; the rest is fp32.
 """
 
 import triton
