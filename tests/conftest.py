@@ -2,7 +2,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -11,16 +10,6 @@ if not HAS_GPU:
 torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.ops.promises")
-
-settings.register_profile(
-    "seeded",
-    phases=[Phase.generate],
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,16 @@ from kernelzoo_bench.cli.main import main
 from ..toys import KERNEL_BENCHMARKS, Project
 
 
+def bench(project, pattern):
+    return subprocess.run(
+        [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", pattern],
+        cwd=project.root,
+        env=project.environ | {"PYTHONPATH": f"src:{project.environ.get('PYTHONPATH', '')}"},
+        capture_output=True,
+        text=True,
+    )
+
+
 def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
     command = [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", r"\.RMSNormT"]
     sizes = ["-p", "rows=3", "-p", "width=40", "--dtype", "fp16"]
@@ -38,15 +48,20 @@ def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
 def test_exit_codes(tmp_path, source, code, message):
     project = Project(tmp_path, KERNEL_BENCHMARKS)
     project.commit(source)
-    done = subprocess.run(
-        [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", "Triple"],
-        cwd=project.root,
-        env=project.environ | {"PYTHONPATH": f"src:{project.environ.get('PYTHONPATH', '')}"},
-        capture_output=True,
-        text=True,
-    )
+    done = bench(project, "Triple")
     assert done.returncode == code, done.stderr
     assert message in done.stdout
+
+
+def test_a_terminated_run_prints_the_cases_that_it_finished(tmp_path):
+    project = Project(tmp_path, KERNEL_BENCHMARKS)
+    stop = "os.kill(os.getppid(), signal.SIGTERM) or time.sleep(1)"
+    project.commit(
+        f"import os, signal, time\ndef double(x): return len(x) == 32 and ({stop}) or x + x"
+    )
+    done = bench(project, "Double")
+    assert done.returncode == 2
+    assert [line.split()[0] for line in done.stdout.splitlines() if "×" in line] == ["8", "16"]
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
 """What every op promises. An op joins by subclassing, and saying how to call it."""
 
 import math
+import random
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -108,14 +107,13 @@ class OpPromises:
             rows //= 1 if backend.name == "cuda" else 66
             self.assert_right(self.arguments(backend.draw(), (rows,), width, dtype))
 
-    @settings(max_examples=20, suppress_health_check=list(HealthCheck))
-    @given(data=st.data())
-    def test_any_shapes_and_strides(self, backend, data):
-        leading = data.draw(st.lists(st.integers(1, 6), max_size=3), "leading")
-        width = data.draw(st.integers(8, 700) | st.sampled_from([64, 512, 2048]), "width")
-        dtype = data.draw(st.sampled_from(backend.dtypes), "dtype")
-        inputs = self.arguments(backend.draw(data.draw(st.integers(0, 99))), leading, width, dtype)
-        self.assert_right([laid_out(t, data.draw(st.sampled_from(list(LAYOUTS)))) for t in inputs])
+    @pytest.mark.parametrize("seed", range(20))
+    def test_any_shapes_and_strides(self, backend, seed):
+        pick = random.Random(seed)
+        leading = [pick.randint(1, 6) for _ in range(pick.randint(0, 3))]
+        width = pick.choice([pick.randint(8, 64), pick.randint(8, 700), 64, 512, 2048])
+        inputs = self.arguments(backend.draw(seed), leading, width, pick.choice(backend.dtypes))
+        self.assert_right([laid_out(tensor, pick.choice(list(LAYOUTS))) for tensor in inputs])
 
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_writes_only_what_it_says(self, backend, layout):

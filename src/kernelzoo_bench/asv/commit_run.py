@@ -31,7 +31,8 @@ class CommitRunner:
     """Leave alone what this commit already has."""
 
     def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
-        journal = Journal.beside(Path(self.conf.results_dir, results._filename or "x").resolve())
+        result_file = results._filename or "no-commit.json"  # An existing environment has none.
+        journal = Journal.beside(Path(self.conf.results_dir, result_file).resolve())
         known = self._reusable(journal)
         if self.only_missing:
             benchmarks = narrowed(benchmarks, lambda cell: not _done(cell, results, known))

@@ -1,6 +1,7 @@
 """`kernelzoo bench`."""
 
 import argparse
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         except WorkerError as error:
             raise UsageError(str(error)) from None
         _say(tables.describe(conditions), *figures.doubts(conditions, []), sep="\n")
+        # A job that is told to stop reports what it finished, as after Ctrl-C.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             for number, case in enumerate(chosen.cases, 1):
                 _say(f"[{number}/{len(chosen.cases)}] {case}", end=" ")
