@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -53,12 +54,19 @@ def test_exit_codes(tmp_path, source, code, message):
     assert message in done.stdout
 
 
-def test_a_terminated_run_prints_the_cases_that_it_finished(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_that_is_stopped_repeatedly_prints_the_cases_that_it_finished(tmp_path, stop):
     project = Project(tmp_path, KERNEL_BENCHMARKS)
-    stop = "os.kill(os.getppid(), signal.SIGTERM) or time.sleep(1)"
-    project.commit(
-        f"import os, signal, time\ndef double(x): return len(x) == 32 and ({stop}) or x + x"
-    )
+    project.commit(f"""
+        import os, time
+        command = os.getppid()
+
+        def double(x):
+            while len(x) == 32:
+                os.kill(command, {stop.value})
+                time.sleep(0.001)
+            return x + x
+    """)
     done = bench(project, "Double")
     assert done.returncode == 2
     assert [line.split()[0] for line in done.stdout.splitlines() if "×" in line] == ["8", "16"]

@@ -3,11 +3,12 @@
 import argparse
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from ..history import figures, tables
-from ..history.records import Measurement
+from ..history.records import Conditions, Measurement
 from ..measure.supervisor import Supervisor, WorkerError
 from . import selection
 from .errors import UsageError
@@ -39,31 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(*chosen.cases, sep="\n")
         return 0
 
-    measurements: list[Measurement] = []
-    with Supervisor(chosen.folder) as supervisor:
-        try:
-            conditions = supervisor.start()
-        except WorkerError as error:
-            raise UsageError(str(error)) from None
-        _say(tables.describe(conditions), *figures.doubts(conditions, []), sep="\n")
-        # A job that is told to stop reports what it finished, as after Ctrl-C.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            for number, case in enumerate(chosen.cases, 1):
-                _say(f"[{number}/{len(chosen.cases)}] {case}", end=" ")
-                measurement = supervisor.measure(
-                    case,
-                    timeout_seconds=chosen.timeout_seconds[case.suite],
-                    quick=arguments.quick,
-                    any_size=chosen.own_sizes,
-                )
-                measurements.append(measurement)
-                _say(tables.progress(measurement))
-                if arguments.verbose:
-                    _say(supervisor.output, end="")
-        except (KeyboardInterrupt, WorkerError) as error:
-            _say(f"\nStopped early; the finished cases follow. {error}")
-
+    conditions, measurements = _measure(chosen, quick=arguments.quick, verbose=arguments.verbose)
     print(FORMATS[arguments.format](conditions, measurements))
     for kind, path in files.items():
         try:
@@ -75,3 +52,45 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     complete = len(measurements) == len(chosen.cases) and "failed" not in statuses
     return 0 if complete and "ok" in statuses else 2
+
+
+def _measure(
+    chosen: selection.Selection, *, quick: bool, verbose: bool
+) -> tuple[Conditions, list[Measurement]]:
+    """Return the cases that finished, also when the run is stopped."""
+    supervisor = Supervisor(chosen.folder)
+    try:
+        conditions = supervisor.start()
+    except WorkerError as error:
+        raise UsageError(str(error)) from None
+    measurements: list[Measurement] = []
+    _on_stop(_interrupt_once)
+    try:
+        with supervisor:
+            _say(tables.describe(conditions), *figures.doubts(conditions, []), sep="\n")
+            for number, case in enumerate(chosen.cases, 1):
+                _say(f"[{number}/{len(chosen.cases)}] {case}", end=" ")
+                measurement = supervisor.measure(
+                    case,
+                    timeout_seconds=chosen.timeout_seconds[case.suite],
+                    quick=quick,
+                    any_size=chosen.own_sizes,
+                )
+                measurements.append(measurement)
+                _say(tables.progress(measurement))
+                if verbose:
+                    _say(supervisor.output, end="")
+    except (KeyboardInterrupt, WorkerError) as error:
+        _say(f"\nStopped early; the finished cases follow. {error}")
+    return conditions, measurements
+
+
+def _on_stop(handler: Callable[..., None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _interrupt_once(*_: object) -> None:
+    """`timeout` and impatient users signal twice, and the second would lose the report."""
+    _on_stop(lambda *_: None)
+    raise KeyboardInterrupt
