@@ -24,6 +24,24 @@ def test_a_package_that_is_not_the_commits_is_refused(kernels):
     assert not list(kernels.root.glob("results/*/*.jsonl"))
 
 
+@pytest.mark.parametrize("mistake", [{"project": "Toy"}, {"package_dir": "src"}])
+def test_a_package_that_no_commit_has_is_refused(plain, mistake):
+    plain.commit()
+    plain.configure(**mistake)
+    output = plain.asv("run", code=1)
+    assert 'Set "package_dir"' in output
+    assert "Traceback" not in output
+    assert not plain.measured()
+
+
+def test_a_commit_from_before_the_package_is_skipped(kernels):
+    early = kernels.commit(source=None)
+    kernels.commit("def triple(x): return x * 3")
+    output = kernels.asv("run", f"{early}^!", "-b", "Triple.track_latency")
+    assert "has no src/toy/__init__.py" in output
+    assert [case["status"] for case in kernels.journal_entries(early, "case")] == ["skipped"]
+
+
 def test_code_cannot_be_stored_under_another_hash(plain):
     plain.commit()
     output = plain.asv("run", "-E", "existing", "--set-commit-hash", "HEAD", code=1)

@@ -1,18 +1,21 @@
 """Load asv.conf.json, turning each mistake that asv would crash on or ignore into a message."""
 
+import json
 import pkgutil
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import asv.plugins
 import json5
-from asv.config import _get_config_path
+from asv.config import Config, _get_config_path
+from asv.console import log
 from asv.util import UserError
 
 PLUGIN = ".kernelzoo_bench.asv.plugin"
 
-_NAMES = {str: "a string", list: "a list", dict: "an object", int: "a number", float: "a number"}
+_NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", float: "a number"}
 _KINDS: dict[str, tuple[type, ...]] = {
     "version": (int,),
     **dict.fromkeys(("project", "repo", "repo_subdir", "package_dir"), (str,)),
@@ -41,7 +44,13 @@ def _check(settings: object) -> None:
         raise ValueError("expected one JSON object of settings")
     for key, kinds in _KINDS.items():
         if key in settings and not isinstance(settings[key], kinds):
-            raise ValueError(f'"{key}" is {settings[key]!r}; expected {_NAMES[kinds[0]]}')
+            found = json.dumps(settings[key], ensure_ascii=False)
+            raise ValueError(f'"{key}" is {found}; expected {_NAMES[kinds[0]]}')
+    # Other plugins have keys of their own, so an unknown one is not an error.
+    known_keys = {*_KINDS, *vars(Config())}
+    for key in sorted(settings.keys() - known_keys):
+        for meant in get_close_matches(key.lower(), known_keys - settings.keys(), 1, cutoff=0.8):
+            log.warning(f'asv ignores the setting "{key}"; did you mean "{meant}"?')
     if settings.get("launch_method") not in (None, "auto", "spawn", "forkserver"):
         raise ValueError(
             f'"launch_method" is {settings["launch_method"]!r}; expected "forkserver" or "spawn"'

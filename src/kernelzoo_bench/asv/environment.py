@@ -114,16 +114,24 @@ def _package_dirs(conf: Any) -> list[str]:
 
 def _extract(conf: Any, repo: Any, commit_hash: str, scratch: Path) -> Path:
     archive = scratch / "package.tar"
-    for folder in _package_dirs(conf):
-        if repo._run_git(["ls-tree", "-d", commit_hash, "--", folder]).strip():
+    markers = {folder: f"{folder}/__init__.py" for folder in _package_dirs(conf)}
+    for folder, marker in markers.items():
+        if repo._run_git(["ls-tree", commit_hash, "--", marker]).strip():
             repo._run_git(["archive", "-o", str(archive), commit_hash, "--", folder])
             with tarfile.open(archive) as files:
                 # Python has extraction filters from 3.11.4; git never archives a path that escapes.
                 files.extraction_filter = getattr(tarfile, "data_filter", None)
                 files.extractall(scratch / "tree")
             return scratch / "tree" / folder
+    absent = " or ".join(markers.values())
+    # Under a wrong name nothing would hide the host's package, and that would be measured.
+    if not repo._run_git(["rev-list", "-1", "--all", "--", *markers.values()]).strip():
+        raise util.UserError(
+            f'No commit has {absent}. Set "package_dir" in the config to the folder of the '
+            "package that the benchmarks import, and commit that package."
+        )
     # An empty package has no ops, so its cases are skipped. Without it, the host's would run.
-    log.warning(f"Commit {commit_hash[:8]} has no {' or '.join(_package_dirs(conf))} folder.")
+    log.warning(f"Commit {commit_hash[:8]} has no {absent}.")
     (scratch / "empty").mkdir()
     (scratch / "empty" / "__init__.py").touch()
     return scratch / "empty"
