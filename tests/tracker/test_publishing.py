@@ -1,6 +1,7 @@
 import json
+import re
 
-from ..toys import DOUBLE
+from ..toys import DOUBLE, Project
 
 
 def test_only_a_falling_speedup_is_a_regression(plain):
@@ -53,3 +54,30 @@ def test_a_folder_of_other_files_is_not_replaced(plain):
     plain.asv("run")
     assert "not a published site" in plain.asv("publish", "-o", "src", code=1)
     assert (plain.root / "src/toy/__init__.py").exists()
+
+
+def test_the_feed_discounts_the_hosts_clock_as_compare_does(tmp_path):
+    benchmarks = """
+        import toy
+
+        def track_device_time(): return 1.2 if toy.COST > 1 else 1
+        def track_wait(): return 1.4 if toy.COST > 1 else 1
+        def track_host_time(): return toy.COST
+        def track_host_ratio(): return toy.COST / toy.BASELINE
+
+        track_wait.host_clock = track_host_time.host_clock = track_host_ratio.host_clock = True
+        track_host_time.witness = "track_host_ratio"
+    """
+    project = Project(tmp_path, benchmarks)
+
+    def reported_after(cost, baseline):
+        for _ in range(2):
+            project.commit(f"BASELINE = {baseline}", cost=cost)
+        project.asv("run", "NEW")
+        project.asv("publish")
+        feed = (project.root / "html/regressions.xml").read_text()
+        return set(re.findall(r"% bench.track_(\w+)</title>", feed))
+
+    assert reported_after(cost=1, baseline=1) == set()
+    assert reported_after(cost=2, baseline=2) == {"device_time"}
+    assert reported_after(cost=4, baseline=2) == {"device_time", "host_ratio"}

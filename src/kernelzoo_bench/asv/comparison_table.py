@@ -12,6 +12,7 @@ from asv.console import log
 from asv_runner.statistics import get_err
 from tabulate import tabulate
 
+from .machine import is_cpu
 from .verdicts import MEANINGS, Side, Verdict, judge, sides
 
 
@@ -31,7 +32,7 @@ def print_table(
     """Print the comparison, and return whether anything got worse and whether anything better."""
     benchmarks = Benchmarks.load(conf)
     before = list(resultset_1)
-    on_cpu = all(_is_cpu(conf, machine) for machine in {row[6] for row in before})
+    on_cpu = all(is_cpu(_device(conf, machine)) for machine in {row[6] for row in before})
     verdicts = judge(
         sides(before),
         sides(resultset_2),
@@ -79,9 +80,8 @@ def print_table(
     return bool(counts["+"] or counts["!"]), bool(counts["-"] or counts["*"])
 
 
-def _is_cpu(conf: Any, machine: str) -> bool:
-    described = util.load_json(Path(conf.results_dir, machine, "machine.json"))
-    return str(described.get("device")).startswith("CPU")
+def _device(conf: Any, machine: str) -> str:
+    return str(util.load_json(Path(conf.results_dir, machine, "machine.json")).get("device"))
 
 
 def _show(side: Side, unit: str | None) -> str:

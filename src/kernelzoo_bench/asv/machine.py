@@ -28,6 +28,11 @@ def machine_name(given: str | None = None) -> str:
     return name
 
 
+def is_cpu(device: str | None) -> bool:
+    """Results stored without this plugin name no device."""
+    return device is not None and device.startswith("CPU")
+
+
 class _Machine(Machine):  # type: ignore[misc]
     """Every field here becomes part of each graph's key, so facts about the host stay out."""
 
@@ -48,7 +53,7 @@ class _Machine(Machine):  # type: ignore[misc]
                 f"Choose another name with -m or {_OVERRIDE}, or give none."
             )
         super().save(results_dir)
-        if self.device.startswith("CPU"):
+        if is_cpu(self.device):
             (folder / ".gitignore").write_text("*\n")
 
 

@@ -1,4 +1,4 @@
-"""`asv publish`: built aside and swapped in, with a front page, and with drops as regressions."""
+"""`asv publish`: built aside and swapped in, with a front page."""
 
 import shutil
 from collections.abc import Callable
@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asv import util
-from asv.benchmarks import Benchmarks
 from asv.commands.publish import Publish
-from asv.plugins.regressions import Regressions
 from asv.repo import get_repo
 from asv.results import iter_results
 
@@ -20,7 +18,6 @@ from .patching import replaced, wrap_classmethod
 
 def install() -> None:
     wrap_classmethod(Publish, "run", _publish)
-    wrap_classmethod(Regressions, "publish", _regressions)
 
 
 def _publish(stock: Callable[..., Any], conf: Any, **options: Any) -> None:
@@ -80,30 +77,3 @@ def _measured_commits(conf: Any, range_spec: str | None) -> list[MeasuredCommit]
         )
         for result in results
     ]
-
-
-def _regressions(
-    stock: Callable[..., Any], conf: Any, repo: Any, benchmarks: Benchmarks, *rest: Any
-) -> None:
-    stock_process = Regressions._process_regression
-
-    def process(found: list[Any], *args: Any) -> None:
-        """asv's detector only sees rises, so show it the reciprocal and translate its answer."""
-        *context, (index, name, steps, threshold), graph = args
-        if not benchmarks[name.partition("(")[0]].get("higher_is_better"):
-            stock_process(found, *args)
-            return
-        inverted = [
-            (left, right, 1 / value, 1 / value, error / value**2)
-            for left, right, value, _, error in steps
-            if value > 0
-        ]
-        drops: list[Any] = []
-        stock_process(drops, *context, (index, name, inverted, threshold), graph)
-        for *where, last, best, jumps in drops:
-            found.append(
-                [*where, 1 / last, 1 / best, [(a, b, 1 / v, 1 / w) for a, b, v, w in jumps]]
-            )
-
-    with replaced(Regressions, "_process_regression", staticmethod(process)):
-        stock(conf, repo, benchmarks, *rest)

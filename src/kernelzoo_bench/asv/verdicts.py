@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from asv import util
 from asv.commands.compare import _is_result_better, unroll_result
@@ -21,6 +21,32 @@ MEANINGS = {
     "!": "newly failing",
     "x": "not comparable",
 }
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a change in one benchmark is read."""
+
+    higher_is_better: bool
+    least_factor: float
+    """No smaller change counts, whatever the user asks for."""
+    witness: str | None
+    """The benchmark that gives this time as a ratio to a baseline that ran beside it. If that held
+    still, it was the host that changed speed."""
+
+    @classmethod
+    def of(cls, name: str, benchmarks: Mapping[str, dict[str, Any]], *, on_cpu: bool) -> Self:
+        traits = benchmarks.get(name, {})
+        if on_cpu and traits.get("kernel_case") and traits["unit"] in ("seconds", "x"):
+            traits = traits | {"host_clock": True}
+            if traits["unit"] == "seconds":
+                traits["witness"] = "track_speedup"
+        suite = name[: name.rfind(".") + 1]
+        return cls(
+            higher_is_better=bool(traits.get("higher_is_better")),
+            least_factor=_HOST_CLOCK_FACTOR if traits.get("host_clock") else 1,
+            witness=suite + traits["witness"] if "witness" in traits else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -83,17 +109,11 @@ def judge(
         old, new = before.get(key, Side()), after.get(key, Side())
         if util.is_nan(old.value) and util.is_nan(new.value):
             continue
-        traits = benchmarks.get(key.benchmark, {})
-        if on_cpu and traits.get("kernel_case") and traits["unit"] in ("seconds", "x"):
-            traits = traits | {"host_clock": True, "witness": "track_speedup"}
-        least = max(factor, _HOST_CLOCK_FACTOR) if traits.get("host_clock") else factor
-        mark = _mark(old, new, bool(traits.get("higher_is_better")), least, use_stats)
+        rule = Rule.of(key.benchmark, benchmarks, on_cpu=on_cpu)
+        mark = _mark(old, new, rule.higher_is_better, max(factor, rule.least_factor), use_stats)
         verdicts[key] = Verdict(key, old, new, mark)
-        if "witness" in traits:
-            suite = key.benchmark.rpartition(".")[0]
-            witnesses[key] = replace(key, benchmark=f"{suite}.{traits['witness']}")
-    # A witness is the same time as a ratio to a baseline that ran beside it. If that held still,
-    # it was the host that changed speed.
+        if rule.witness:
+            witnesses[key] = replace(key, benchmark=rule.witness)
     return [
         replace(verdict, mark="~")
         if verdict.mark in ("+", "-")
