@@ -2,11 +2,27 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import triton
 from filelock import FileLock
+from triton.runtime import interpreter
 
 import kernelzoo  # noqa: F401 (defines the kernels before any test unsets TRITON_INTERPRET)
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
+
+
+@pytest.fixture(autouse=True)
+def interpreted_loops(monkeypatch):
+    """Triton 3.6's interpreter reads a loop bound with int(array), which numpy 2.4 refuses."""
+    if not triton.__version__.startswith("3.6."):
+        return
+    stock = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        stock(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
 @dataclass(frozen=True)
