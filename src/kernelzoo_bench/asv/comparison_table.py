@@ -12,7 +12,7 @@ from asv.console import log
 from asv_runner.statistics import get_err
 from tabulate import tabulate
 
-from .machine import is_cpu
+from ..history.records import is_cpu
 from .verdicts import MEANINGS, Side, Verdict, judge, sides
 
 
@@ -80,8 +80,8 @@ def print_table(
     return bool(counts["+"] or counts["!"]), bool(counts["-"] or counts["*"])
 
 
-def _device(conf: Any, machine: str) -> str:
-    return str(util.load_json(Path(conf.results_dir, machine, "machine.json")).get("device"))
+def _device(conf: Any, machine: str) -> Any:
+    return util.load_json(Path(conf.results_dir, machine, "machine.json")).get("device")
 
 
 def _show(side: Side, unit: str | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from asv import util
 from asv.machine import Machine
 
+from ..history.records import is_cpu
 from ..measure.host import measured_device
 from .patching import wrap_classmethod
 
@@ -26,11 +27,6 @@ def machine_name(given: str | None = None) -> str:
             f"The machine name {name!r} names a folder; use letters, digits and . _ + - only."
         )
     return name
-
-
-def is_cpu(device: str | None) -> bool:
-    """Results stored without this plugin name no device."""
-    return device is not None and device.startswith("CPU")
 
 
 class _Machine(Machine):  # type: ignore[misc]

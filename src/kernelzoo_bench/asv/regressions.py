@@ -6,7 +6,7 @@ from typing import Any
 from asv.benchmarks import Benchmarks
 from asv.plugins.regressions import Regressions
 
-from .machine import is_cpu
+from ..history.records import is_cpu
 from .patching import replaced, wrap_classmethod
 from .verdicts import Rule
 

@@ -92,3 +92,8 @@ class Conditions:
     def from_json(cls, data: dict[str, Any]) -> Self:
         nested: dict[str, Any] = {"card": data["card"] and CardState(**data["card"])}
         return cls(**(data | nested))
+
+
+def is_cpu(device: str | None) -> bool:
+    """Read a device name as `Conditions` holds it. Results from stock asv have none."""
+    return device is not None and device.startswith("CPU")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from . import figures
-from .records import EAGER, OURS, Conditions, Measurement
+from .records import EAGER, OURS, Conditions, Measurement, is_cpu
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Table:
 
 def describe(conditions: Conditions) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in conditions.versions.items())
-    if conditions.device.startswith("CPU"):
+    if is_cpu(conditions.device):
         return f"{conditions.device}. No GPU: these figures are of the portable path. {versions}"
     return f"{conditions.device}, driver {conditions.driver}. {versions}"
 
