@@ -99,7 +99,7 @@ def rms_norm_fwd(
         sum_squares = sum_rows((x * x).to(SUMS), ROWS)
     else:
         sum_squares = tl.load(sums_ptr + 2 * row)
-    normed = x * _inverse_rms(sum_squares, eps, WIDTH).to(tl.float32)
+    normed = x * _inverse_rms(sum_squares, eps, WIDTH)
     if IN_PLACE:
         tl.store(tile_pointers(x_ptr, row, x_stride, column, ALIGN), normed * scale, mask)
     else:
@@ -173,9 +173,9 @@ def rms_norm_bwd(
         if grad_summed_ptr is not None:
             grad_x += grad_summed
         tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x.to(tl.float32), mask)
-        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32:
+        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32 and SUMS == tl.float32:
             # The weight multiplied the rounded values, and its gradient is fine enough to show it.
-            normed = _round_like(normed.to(tl.float32), x_ptr)
+            normed = _round_like(normed, x_ptr)
         grad_weight += grad * normed
     if partials_ptr is not None:
         if ROWS > 1:

@@ -55,7 +55,7 @@ def backward(
         grad_x += grad_summed
     if not weight_grad:
         return grad_x.to(x.dtype), None
-    if offset == 0 and weight.dtype == torch.float32:
+    if offset == 0 and weight.dtype == torch.float32 and not fp64:
         # The weight multiplied the rounded values, and its gradient is fine enough to show it.
         normed = _widen(normed.to(x.dtype), fp64)
     return grad_x.to(x.dtype), normed.mul_(grad).sum_to_size(weight.shape).to(weight.dtype)
