@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from kernelzoo.runtime.device import Device
 
 STREAM = 7
-SHARED_BYTES = 99 << 10  # The least of any supported card.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Launched:
     name: str
     ptx: str
     spilled_bytes: int
+    serialised: bool
+    """Whether ptxas made every warp-group product wait for the one before."""
     dependent_launch: bool
     arguments: tuple
     """What the driver's launcher received, with tensors as their addresses."""
@@ -38,7 +41,7 @@ class _Driver:
         self.capability = capability
         self.calls = []
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES},
+            get_device_properties=lambda device: {"max_shared_mem": SHARED_BYTES[capability]},
             # The cubin stands in for the function handle, so each call says what it launched.
             load_binary=lambda name, cubin, shared, device: (1, cubin, 0, 0, 1024),
             unload_module=lambda module: None,
@@ -73,13 +76,30 @@ class _Launcher:
         self(*arguments[:5], *arguments[9:])
 
 
-def _spilled_bytes(cubin):
+@cache
+def _inspect(cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        usage, code = (
+            subprocess.check_output(
+                [tool.path, option, file.name], text=True, stderr=subprocess.DEVNULL
+            )
+            for tool, option in [
+                (triton.knobs.nvidia.cuobjdump, "-res-usage"),
+                (triton.knobs.nvidia.nvdisasm, "-c"),
+            ]
+        )
+    # Only a product that something waits for names the scoreboard.
+    products = re.findall(r"HGMMA.*", code)
+    serialised = bool(products) and all("gsb0" in product for product in products)
+    return int(re.search(r"STACK:(\d+)", usage)[1]), serialised
+
+
+def _plain(argument):
+    if hasattr(argument, "block_shape"):
+        return (argument.base.data_ptr(), argument.shape, argument.strides, argument.block_shape)
+    return argument.data_ptr() if hasattr(argument, "data_ptr") else argument
 
 
 def _launches(capability, function, arguments):
@@ -94,11 +114,15 @@ def _launches(capability, function, arguments):
     triton.knobs.runtime.kernel_load_end_hook.add(remember_ptx)
     with ExitStack() as patches:
         for target, value in {
-            "kernelzoo.runtime.device._INTERPRETER": Device(0, capability, 132, SHARED_BYTES),
+            "kernelzoo.runtime.device._INTERPRETER": Device(
+                0, capability, 132, SHARED_BYTES[capability]
+            ),
             "kernelzoo.runtime.device._interpreting": lambda: True,
             "kernelzoo.runtime.launcher.current_device": driver.get_current_device,
             "kernelzoo.runtime.launcher.current_stream": driver.get_current_stream,
             "torch.cuda.device": nullcontext,
+            "torch.cuda.current_device": driver.get_current_device,
+            "torch.cuda.set_device": lambda index: None,
         }.items():
             patches.enter_context(mock.patch(target, value))
         function(*arguments)
@@ -106,10 +130,10 @@ def _launches(capability, function, arguments):
         Launched(
             metadata.name,
             ptx[metadata.hash],
-            _spilled_bytes(call[4]),
+            *_inspect(call[4]),
             metadata.launch_pdl,
             # Positions 6 to 8 are Triton's profiling hooks.
-            (*call[:6], *[a.data_ptr() if hasattr(a, "data_ptr") else a for a in call[9:]]),
+            (*call[:6], *map(_plain, call[9:])),
         )
         for metadata, call in driver.calls
     ]

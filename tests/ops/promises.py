@@ -1,5 +1,6 @@
 """What every op promises. An op joins by subclassing, and saying how to call it."""
 
+import itertools
 import math
 import random
 from functools import partial
@@ -213,7 +214,7 @@ class OpPromises:
         assert launches
         for launch in launches:
             assert f".target sm_{capability}" in launch.ptx
-            assert launch.spilled_bytes == 0, launch.name
+            assert (launch.spilled_bytes, launch.serialised) == (0, False), launch.name
             # A kernel that starts early and does not wait would read stale data.
             assert ("griddepcontrol.wait" in launch.ptx) == launch.dependent_launch
             assert capability >= 90 or not launch.dependent_launch
@@ -246,8 +247,8 @@ class OpPromises:
     @pytest.mark.gpu
     def test_graph_replay_on_the_current_stream(self, cuda):
         """A launch on any other stream would be missing from the graph."""
-        for width in self.widths:
-            make = partial(self.arguments, leading=(5,), width=width, dtype=torch.float16)
+        for rows, width in itertools.product((5, 600), self.widths):
+            make = partial(self.arguments, leading=(rows,), width=width, dtype=torch.float16)
             self.runner()(*make(cuda.draw()))
             inputs, fresh = make(cuda.draw()), make(cuda.draw(1))
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -270,10 +271,11 @@ class OpPromises:
 
     @pytest.mark.gpu
     def test_without_hopper_features(self, cuda, monkeypatch):
-        monkeypatch.setattr("kernelzoo.runtime.device.Device.dependent_launch", False)
+        for feature in ("dependent_launch", "warp_groups"):
+            monkeypatch.setattr(f"kernelzoo.runtime.device.Device.{feature}", False)
         forget_plans()
-        for width in self.widths:
-            self.assert_right(self.arguments(cuda.draw(), (5,), width, torch.bfloat16))
+        for rows, width in itertools.product((5, 600), self.widths):
+            self.assert_right(self.arguments(cuda.draw(), (rows,), width, torch.bfloat16))
         forget_plans()
 
     @pytest.mark.gpu

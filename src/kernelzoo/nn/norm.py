@@ -22,9 +22,7 @@ class RMSNorm(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(hidden_size, bool) or not isinstance(hidden_size, int):
-            raise TypeError(f"hidden_size is a {type(hidden_size).__name__}; expected an int")
-        checks.number("hidden_size", hidden_size, minimum=0)
+        checks.size("hidden_size", hidden_size)
         checks.number("eps", eps, minimum=0)
         checks.number("weight_offset", weight_offset)
         self.eps = eps

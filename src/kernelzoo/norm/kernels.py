@@ -173,7 +173,7 @@ def rms_norm_bwd(
         if grad_summed_ptr is not None:
             grad_x += grad_summed
         tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x.to(tl.float32), mask)
-        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32 and SUMS == tl.float32:
+        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32 and normed.dtype == tl.float32:
             # The weight multiplied the rounded values, and its gradient is fine enough to show it.
             normed = _round_like(normed, x_ptr)
         grad_weight += grad * normed

@@ -5,7 +5,6 @@ Each function takes example tensors and returns a function for all calls like th
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import torch
 import triton.language as tl
@@ -17,14 +16,12 @@ from ..runtime.launcher import Launch
 from . import kernels, tiles
 from .dtypes import backward_sums_in_fp64, forward_sums_in_fp64, output_dtypes
 
-Result = TypeVar("Result")
-
 
 def forward(
     device: Device, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     normed_dtype, summed_dtype = output_dtypes(x, residual, weight, offset)
-    new_normed, new_summed = _allocator(x, normed_dtype), _allocator(x, summed_dtype)
+    new_normed, new_summed = layout.allocator(x, normed_dtype), layout.allocator(x, summed_dtype)
     launch = _forward_launch(device, x, residual, eps, offset, in_place=False)
 
     def run(x: Tensor, weight: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -33,14 +30,14 @@ def forward(
         launch(x, residual, weight, normed, summed)
         return normed, x if summed is None else summed
 
-    return _with_dense_rows(run, x, weight, residual)
+    return layout.with_dense_rows(run, x, weight, residual)
 
 
 def in_place(
     device: Device, input: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> Callable[..., None]:
     launch = _forward_launch(device, input, residual, eps, 0.0, in_place=True)
-    return _with_dense_rows(launch, input, residual, weight, written=2)
+    return layout.with_dense_rows(launch, input, residual, weight, written=2)
 
 
 def backward(
@@ -53,7 +50,10 @@ def backward(
     offset: float,
     weight_grad: bool,
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    new_grad_x, new_grad_weight = _allocator(x, x.dtype), _allocator(weight, weight.dtype)
+    new_grad_x, new_grad_weight = (
+        layout.allocator(x, x.dtype),
+        layout.allocator(weight, weight.dtype),
+    )
     if x.numel() == 0:
         return lambda grad_normed, x, weight, grad_summed=None: (
             new_grad_x(x),
@@ -65,9 +65,9 @@ def backward(
     column_bytes = _column_bytes(grad_normed, grad_summed, x)
     tile, parts = tiles.backward(device, rows, width, column_bytes, fp64)
     strides = {
-        "grad_normed_stride": _stride(grad_normed),
-        "grad_summed_stride": _stride(grad_summed),
-        "x_stride": _stride(x),
+        "grad_normed_stride": layout.dense_row_stride(grad_normed),
+        "grad_summed_stride": layout.dense_row_stride(grad_summed),
+        "x_stride": layout.dense_row_stride(x),
     }
     shared = _constants(width, strides, offset, fp64)
     main = Launch(
@@ -110,7 +110,7 @@ def backward(
         sum_partials(partials, grad_weight)
         return grad_x, grad_weight
 
-    return _with_dense_rows(run, grad_normed, x, weight, grad_summed)
+    return layout.with_dense_rows(run, grad_normed, x, weight, grad_summed)
 
 
 def _forward_launch(
@@ -125,7 +125,10 @@ def _forward_launch(
     row_bytes = width * _column_bytes(x, residual)
     stream = tiles.streams(rows, row_bytes)
     tile = tiles.forward(device, rows, width, stream, fp64)
-    strides = {"x_stride": _stride(x), "residual_stride": _stride(residual)}
+    strides = {
+        "x_stride": layout.dense_row_stride(x),
+        "residual_stride": layout.dense_row_stride(residual),
+    }
     shared = _constants(width, strides, offset, fp64)
     bind = partial(
         Launch,
@@ -179,8 +182,8 @@ def _row_sums(
         (rows,),
         device,
         warps=tiles.WIDE_WARPS,
-        x_stride=_stride(x),
-        other_stride=_stride(other),
+        x_stride=layout.dense_row_stride(x),
+        other_stride=layout.dense_row_stride(other),
         ROUND_SUM=round_sum,
         BLOCK=tiles.WIDE_BLOCK,
         **shared,
@@ -194,39 +197,5 @@ def _row_sums(
     return run
 
 
-def _allocator(like: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Return the cheapest way to allocate a dense output shaped like its argument."""
-    if like.is_contiguous() and like.dtype == dtype:
-        return torch.empty_like
-    return partial(torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format)
-
-
 def _column_bytes(*tensors: Tensor | None) -> int:
     return sum(tensor.element_size() for tensor in tensors if tensor is not None)
-
-
-def _stride(tensor: Tensor | None) -> int:
-    """Return the row stride that a kernel sees, after any copy by `_with_dense_rows`."""
-    if tensor is None:
-        return 0
-    stride = layout.row_stride(tensor)
-    return tensor.shape[-1] if stride is None else stride
-
-
-def _with_dense_rows(
-    run: Callable[..., Result], *examples: Tensor | None, written: int = 0
-) -> Callable[..., Result]:
-    """Give `run` copies of the tensors that kernels cannot walk; copy the first `written` back."""
-    copied = [i for i, t in enumerate(examples) if t is not None and layout.row_stride(t) is None]
-    if not copied:
-        return run
-
-    def run_on_copies(*tensors: Tensor) -> Result:
-        dense = [t.contiguous() if i in copied else t for i, t in enumerate(tensors)]
-        result = run(*dense)
-        for i in copied:
-            if i < written:
-                tensors[i].copy_(dense[i])
-        return result
-
-    return run_on_copies

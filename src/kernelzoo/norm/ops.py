@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import eager_apply, is_eager
+from ..runtime.dispatch import NAMESPACE, eager_apply, is_eager
 from ..runtime.in_place import guard_writes, reject_grad
 from ..runtime.plans import Planned
 from . import launch, portable
@@ -77,8 +77,7 @@ def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: floa
 def _check(weight: Tensor, eps: float, weight_offset: float, **rows: Tensor) -> None:
     checks.float_tensors(**rows, weight=weight)
     (name, x), *others = rows.items()
-    if x.dim() == 0:
-        raise ValueError(f"{name} has shape []; expected at least one axis to normalise")
+    checks.has_axis(name, x)
     for other_name, other in others:
         checks.shape(other_name, other, x.shape, f"like {name}")
     checks.shape("weight", weight, x.shape[-1:], f"the last axis of {name}")
@@ -181,24 +180,24 @@ class _RMSNorm(torch.autograd.Function):
 _apply = eager_apply(_RMSNorm)
 
 
-@torch.library.custom_op("kernelzoo::rms_norm", mutates_args=())
+@torch.library.custom_op(f"{NAMESPACE}::rms_norm", mutates_args=())
 def _rms_norm_op(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
     return _forward.run((x, weight), eps, weight_offset)[0]
 
 
-@torch.library.custom_op("kernelzoo::add_rms_norm", mutates_args=())
+@torch.library.custom_op(f"{NAMESPACE}::add_rms_norm", mutates_args=())
 def _add_rms_norm_op(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
     return _forward.run((x, weight, residual), eps, weight_offset)
 
 
-@torch.library.custom_op("kernelzoo::fused_add_rmsnorm", mutates_args=("input", "residual"))
+@torch.library.custom_op(f"{NAMESPACE}::fused_add_rmsnorm", mutates_args=("input", "residual"))
 def _fused_add_rmsnorm_op(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     _in_place.run((input, residual, weight), eps)
 
 
-@torch.library.custom_op("kernelzoo::rms_norm_backward", mutates_args=())
+@torch.library.custom_op(f"{NAMESPACE}::rms_norm_backward", mutates_args=())
 def _backward_op(
     grad_normed: Tensor,
     grad_summed: Tensor | None,

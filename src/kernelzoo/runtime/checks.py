@@ -28,6 +28,11 @@ def float_tensors(**tensors: object) -> None:
             raise ValueError(f"{name} is on {tensor.device}; expected {first[1]}, like {first[0]}")
 
 
+def has_axis(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} has shape []; expected at least one axis")
+
+
 def shape(name: str, tensor: torch.Tensor, expected: tuple[int, ...], why: str) -> None:
     if tuple(tensor.shape) != tuple(expected):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, {why}")
@@ -45,3 +50,14 @@ def number(name: str, value: object, minimum: float = -math.inf) -> None:
     if not (-math.inf < value < math.inf and value >= minimum):
         bound = "" if minimum == -math.inf else f" of at least {minimum}"
         raise ValueError(f"{name} is {value}; expected a finite number{bound}")
+
+
+def size(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
+    number(name, value, minimum=0)
+
+
+def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .triton_internals import known_release
+
 
 @dataclass(frozen=True)
 class Device:
@@ -22,6 +24,11 @@ class Device:
     def dependent_launch(self) -> bool:
         """Whether a kernel can start while the one before it drains."""
         return self.capability >= 90
+
+    @property
+    def warp_groups(self) -> bool:
+        """Whether `runtime.pipeline` runs: it takes Hopper's own products, and a known Gluon."""
+        return self.capability == 90 and known_release()
 
 
 # Few multiprocessors, so that small inputs already take several trips round a persistent loop.

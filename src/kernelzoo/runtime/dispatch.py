@@ -12,10 +12,17 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
+NAMESPACE = __name__.split(".")[-3]
+"""Of the custom ops. A build for `kernels` has its own package name, and so its own ops."""
+
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_modules = torch.nn.modules.module
+
+autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 mark_written: Callable[[tuple[torch.Tensor, ...]], None] = torch._C._increment_version
 """Tell autograd that a kernel wrote these tensors, so that it rejects stale saved copies."""
@@ -51,3 +58,33 @@ def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without its Python wrapper, which only serves `torch.func`."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+def take_saved(ctx: Any) -> tuple[tuple[Any, ...], bool]:
+    """Return the saved tensors, and whether this backward pass is the last to need them.
+
+    If so the graph lets go of them now, and those that the op itself made may be overwritten.
+    """
+    saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
+    return saved, not _keeps_graph()
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """Whether calling `module` does nothing but multiply by its `weight`."""
+    return (
+        type(module) is torch.nn.Linear
+        and module.bias is None
+        and type(module.weight) in _PLAIN_TYPES
+        and "forward" not in module.__dict__
+        and not (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _modules._global_forward_hooks
+            or _modules._global_forward_pre_hooks
+            or _modules._global_backward_hooks
+            or _modules._global_backward_pre_hooks
+        )
+    )

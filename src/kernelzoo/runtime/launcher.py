@@ -1,5 +1,6 @@
 """A kernel launch with everything but its tensors decided in advance."""
 
+from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
@@ -37,12 +38,15 @@ class Launch:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
-        aligned = gcd(16, *addresses) == 16
+        self._launch(tensors, addresses, gcd(16, *addresses) == 16)
+
+    def _launch(self, public: Sequence[object], direct: Sequence[object], aligned: bool) -> None:
+        """Launch with the leading arguments in the form that either route takes."""
         if aligned and self._direct and current_device() == self._index:
             launch, fixed, _ = self._direct
-            launch(current_stream(self._index), *fixed, *addresses, *self._others)
+            launch(current_stream(self._index), *fixed, *direct, *self._others)
             return
         with torch.cuda.device(self._index):  # Does nothing for the interpreter's -1.
-            compiled = self._kernel[self._grid](*tensors, *self._others, **self._options)
+            compiled = self._kernel[self._grid](*public, *self._others, **self._options)
         if aligned and self._index >= 0 and compiled is not None:
             self._direct = direct_launch(compiled, self._grid)

@@ -1,9 +1,14 @@
-"""Where a tensor's elements lie in memory."""
+"""Where a tensor's elements lie in memory, and copies that kernels can walk."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+Result = TypeVar("Result")
 
 
 def row_stride(tensor: torch.Tensor) -> int | None:
@@ -17,6 +22,40 @@ def row_stride(tensor: torch.Tensor) -> int | None:
         if outer != size * inner:
             return None
     return axes[-1][1] if axes else width
+
+
+def dense_row_stride(tensor: torch.Tensor | None) -> int:
+    """Return the row stride that a kernel sees, after any copy by `with_dense_rows`."""
+    if tensor is None:
+        return 0
+    stride = row_stride(tensor)
+    return tensor.shape[-1] if stride is None else stride
+
+
+def with_dense_rows(
+    run: Callable[..., Result], *examples: torch.Tensor | None, written: int = 0
+) -> Callable[..., Result]:
+    """Give `run` copies of the tensors that kernels cannot walk; copy the first `written` back."""
+    copied = [i for i, t in enumerate(examples) if t is not None and row_stride(t) is None]
+    if not copied:
+        return run
+
+    def run_on_copies(*tensors: torch.Tensor) -> Result:
+        dense = [t.contiguous() if i in copied else t for i, t in enumerate(tensors)]
+        result = run(*dense)
+        for i in copied:
+            if i < written:
+                tensors[i].copy_(dense[i])
+        return result
+
+    return run_on_copies
+
+
+def allocator(like: torch.Tensor, dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return the cheapest way to allocate a dense output shaped like its argument."""
+    if like.is_contiguous() and like.dtype == dtype:
+        return torch.empty_like
+    return partial(torch.empty_like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def alignment(*steps: int) -> int:

@@ -45,7 +45,7 @@ def prefetch_rows(first_ptr, stride, count, WIDTH: tl.constexpr):
             first_ptr.to(tl.int64),
             tl.cast(stride, tl.int64) * ITEM_BYTES,
             tl.cast(count, tl.int32),
-            tl.full((), WIDTH * ITEM_BYTES + 15, tl.int64),
+            tl.cast(WIDTH * ITEM_BYTES + 15, tl.int64),
         ],
         dtype=tl.int32,
         is_pure=False,

@@ -11,8 +11,16 @@ from typing import Any, NamedTuple
 
 import triton
 
-# The releases whose launcher is known to take the arguments below in this order.
+# Their launcher takes the arguments below in this order, and their Gluon compiles our kernels.
 _KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+
+def _release() -> str:
+    return ".".join(triton.__version__.split(".")[:2])
+
+
+def known_release() -> bool:
+    return _release() in _KNOWN_RELEASES
 
 
 class DirectLaunch(NamedTuple):
@@ -29,13 +37,12 @@ def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | N
     route = os.environ.get("KERNELZOO_LAUNCHER", "direct")
     if route not in ("direct", "public"):
         raise ValueError(f"KERNELZOO_LAUNCHER is {route!r}; expected 'direct' or 'public'")
-    release = ".".join(triton.__version__.split(".")[:2])
-    if route == "public" or release not in _KNOWN_RELEASES:
+    if route == "public" or not known_release():
         return None
     run = compiled.run
     # The Nones are the launch metadata and Triton's enter and exit hooks.
     fixed: tuple[object, ...] = (compiled.packed_metadata, None, None, None)
-    if release == "3.6" and not (run.global_scratch_size or run.profile_scratch_size):
+    if _release() == "3.6" and not (run.global_scratch_size or run.profile_scratch_size):
         # All that `run` adds to the C function under it is to allocate those two buffers.
         fixed = (run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
         run = run.launch

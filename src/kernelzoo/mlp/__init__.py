@@ -1,0 +1,1 @@
+"""Gated activations, and the MLP around them."""

@@ -1,0 +1,213 @@
+"""Plain Triton kernels of the gated MLP, for every supported GPU.
+
+The two products are for few tokens. Their sizes and strides are multiples of 8, and PREFETCH asks
+for a program's weights while the kernel before it is still running.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.overlap import await_inputs, prefetch_rows
+from ..runtime.rows import column_indices, row_indices, tile_mask, tile_pointers
+from .activations import gated, gated_gradients, widen
+
+
+@triton.jit
+def _elementwise_tile(
+    rows, WIDTH: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = row_indices((tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS, ROWS)
+    column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
+    return row, column, tile_mask(row, rows, column, WIDTH, ROWS)
+
+
+@triton.jit(do_not_specialize=["rows", "gate_stride", "up_stride"])
+def gated_fwd(
+    gate_ptr,
+    up_ptr,
+    hidden_ptr,
+    rows,
+    gate_stride,
+    up_stride,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    row, column, mask = _elementwise_tile(rows, WIDTH, ALIGN, ROWS, BLOCK)
+    await_inputs(OVERLAP)
+    gate = tl.load(tile_pointers(gate_ptr, row, gate_stride, column, ALIGN), mask, 0.0)
+    up = tl.load(tile_pointers(up_ptr, row, up_stride, column, ALIGN), mask, 0.0)
+    hidden = gated(widen(gate), up, ACTIVATION)
+    tl.store(tile_pointers(hidden_ptr, row, WIDTH, column, ALIGN), hidden, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "grad_stride", "gate_stride", "up_stride", "result_stride"])
+def gated_bwd(
+    grad_ptr,
+    gate_ptr,
+    up_ptr,
+    grad_gate_ptr,
+    grad_up_ptr,
+    rows,
+    grad_stride,
+    gate_stride,
+    up_stride,
+    result_stride,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    row, column, mask = _elementwise_tile(rows, WIDTH, ALIGN, ROWS, BLOCK)
+    await_inputs(OVERLAP)
+    grad = tl.load(tile_pointers(grad_ptr, row, grad_stride, column, ALIGN), mask, 0.0)
+    gate = tl.load(tile_pointers(gate_ptr, row, gate_stride, column, ALIGN), mask, 0.0)
+    up = tl.load(tile_pointers(up_ptr, row, up_stride, column, ALIGN), mask, 0.0)
+    grad_gate, grad_up = gated_gradients(grad, widen(gate), up, ACTIVATION)
+    tl.store(tile_pointers(grad_gate_ptr, row, result_stride, column, ALIGN), grad_gate, mask)
+    tl.store(tile_pointers(grad_up_ptr, row, result_stride, column, ALIGN), grad_up, mask)
+
+
+@triton.jit
+def _corner(rows, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Neighbouring programs share their weights, so that each weight leaves memory once."""
+    row_tiles = tl.cdiv(rows, ROWS)
+    first_row, first_column = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
+    return first_row.to(tl.int64) * ROWS, first_column.to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def _columns_to_prefetch(first_row, first_column, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    return tl.where(first_row == 0, tl.minimum(WIDTH - first_column, COLUMNS), 0)
+
+
+@triton.jit
+def _operand(ptr, stride, index, count, STEP: tl.constexpr, SPLIT: tl.constexpr):
+    """Return the pointers, depths and row mask of an operand's first step."""
+    depth = tl.arange(0, STEP)[None, :]
+    index = index[:, None]
+    if SPLIT > 1:
+        depth = tl.arange(0, SPLIT)[:, None, None] * STEP + depth[None, :, :]
+        index = index[None, :, :]
+    return tile_pointers(ptr, index, stride, depth, 8), depth, index < count
+
+
+@triton.jit
+def _load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
+    pointers, depth, mask = operand
+    if DEPTH % STRIDE != 0:
+        mask = mask & (depth < DEPTH - start)
+    return tl.load(pointers + start, mask, 0.0)
+
+
+@triton.jit
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr):
+    """A tile too small to share out among warps has its depth SPLIT among them, as a batch."""
+    if SPLIT > 1:
+        return tl.zeros((SPLIT, ROWS, COLUMNS), tl.float32)
+    else:
+        return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _accumulate(sums, x, weight, SPLIT: tl.constexpr):
+    if SPLIT > 1:
+        return tl.dot(x, tl.permute(weight, (0, 2, 1)), sums)
+    else:
+        return tl.dot(x, weight.T, sums)
+
+
+@triton.jit
+def _total(sums, like_ptr, SPLIT: tl.constexpr):
+    if SPLIT > 1:
+        sums = tl.sum(sums, 0)
+    return sums.to(like_ptr.dtype.element_ty)
+
+
+@triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
+def gated_projection_fwd(
+    x_ptr,
+    gate_weight_ptr,
+    up_weight_ptr,
+    hidden_ptr,
+    gate_ptr,
+    up_ptr,
+    rows,
+    x_stride,
+    gate_stride,
+    up_stride,
+    ACTIVATION: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPLIT: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Both projections, rounded as linear layers would round them, and the activation."""
+    first_row, first_column = _corner(rows, ROWS, COLUMNS)
+    if OVERLAP and PREFETCH:
+        count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
+        prefetch_rows(gate_weight_ptr + first_column * gate_stride, gate_stride, count, DEPTH)
+        prefetch_rows(up_weight_ptr + first_column * up_stride, up_stride, count, DEPTH)
+    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    xs = _operand(x_ptr, x_stride, row, rows, STEP, SPLIT)
+    gate_weights = _operand(gate_weight_ptr, gate_stride, column, WIDTH, STEP, SPLIT)
+    up_weights = _operand(up_weight_ptr, up_stride, column, WIDTH, STEP, SPLIT)
+    gate, up = _zeros(ROWS, COLUMNS, SPLIT), _zeros(ROWS, COLUMNS, SPLIT)
+    await_inputs(OVERLAP)
+    for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
+        x = _load_step(xs, start, DEPTH, SPLIT * STEP)
+        gate = _accumulate(gate, x, _load_step(gate_weights, start, DEPTH, SPLIT * STEP), SPLIT)
+        up = _accumulate(up, x, _load_step(up_weights, start, DEPTH, SPLIT * STEP), SPLIT)
+    gate, up = _total(gate, hidden_ptr, SPLIT), _total(up, hidden_ptr, SPLIT)
+    row, column = row[:, None], column[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    tl.store(hidden_ptr + row * WIDTH + column, gated(widen(gate), up, ACTIVATION), mask)
+    if gate_ptr is not None:  # The two halves of one buffer.
+        tl.store(gate_ptr + row * (2 * WIDTH) + column, gate, mask)
+        tl.store(up_ptr + row * (2 * WIDTH) + column, up, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "weight_stride"])
+def down_projection_fwd(
+    hidden_ptr,
+    weight_ptr,
+    out_ptr,
+    rows,
+    weight_stride,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    SPLIT: tl.constexpr,
+    STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """A plain product. Unlike cuBLAS's, it can start while the hidden values are being made."""
+    first_row, first_column = _corner(rows, ROWS, COLUMNS)
+    if OVERLAP and PREFETCH:
+        count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
+        prefetch_rows(weight_ptr + first_column * weight_stride, weight_stride, count, DEPTH)
+    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    hiddens = _operand(hidden_ptr, DEPTH, row, rows, STEP, SPLIT)
+    weights = _operand(weight_ptr, weight_stride, column, WIDTH, STEP, SPLIT)
+    out = _zeros(ROWS, COLUMNS, SPLIT)
+    await_inputs(OVERLAP)
+    for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
+        hidden = _load_step(hiddens, start, DEPTH, SPLIT * STEP)
+        out = _accumulate(out, hidden, _load_step(weights, start, DEPTH, SPLIT * STEP), SPLIT)
+    row, column = row[:, None], column[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    tl.store(out_ptr + row * WIDTH + column, _total(out, out_ptr, SPLIT), mask)

@@ -1,0 +1,190 @@
+"""Bound launches of the gated MLP's kernels.
+
+Each function takes example tensors, and returns a function that fills the outputs of calls like
+that one. For a product it returns None where the rules leave it to cuBLAS.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..runtime import layout
+from ..runtime.descriptors import Describe, DescribedLaunch, matrix
+from ..runtime.device import Device
+from ..runtime.launcher import Launch
+from ..runtime.pipeline import GROUP_ROWS, STEP
+from . import hopper_kernels, kernels, tiles
+
+Fill = Callable[..., None]
+
+
+def activation(device: Device, gate: Tensor, up: Tensor, name: str) -> Fill:
+    """Takes gate, up and a dense output."""
+    return _elementwise(kernels.gated_fwd, device, name, gate_stride=gate, up_stride=up)
+
+
+def activation_backward(
+    device: Device, grad: Tensor, gate: Tensor, up: Tensor, result: Tensor, name: str
+) -> Fill:
+    """Takes grad, gate, up and two outputs that are laid out like `result`."""
+    examples = {"grad_stride": grad, "gate_stride": gate, "up_stride": up, "result_stride": result}
+    return _elementwise(kernels.gated_bwd, device, name, **examples)
+
+
+def _elementwise(kernel: object, device: Device, name: str, **examples: Tensor) -> Fill:
+    gate = examples["gate_stride"]
+    if gate.numel() == 0:
+        return lambda *tensors: None
+    width = gate.shape[-1]
+    rows = gate.numel() // width
+    tile = tiles.elementwise(width, gate.element_size())
+    strides = {key: layout.dense_row_stride(tensor) for key, tensor in examples.items()}
+    launch = Launch(
+        kernel,
+        (-(-rows // tile.rows) * -(-width // tile.block),),
+        device,
+        warps=tile.warps,
+        rows=rows,
+        ACTIVATION=name,
+        WIDTH=width,
+        ALIGN=layout.alignment(width, *strides.values()),
+        ROWS=tile.rows,
+        BLOCK=tile.block,
+        **strides,
+    )
+    return layout.with_dense_rows(launch.run, *examples.values())
+
+
+def projection(
+    device: Device, x: Tensor, gate_weight: Tensor, up_weight: Tensor, name: str
+) -> Fill | None:
+    """Takes x, the two weights, the hidden values, and the two projections or two Nones."""
+    if not (strides := _operand_strides(x, gate_weight, up_weight)):
+        return None
+    x_stride, gate_stride, up_stride = strides
+    width, depth = gate_weight.shape
+    rows = x.numel() // depth
+    tile = tiles.projection(device, rows, depth, width)
+    if tile is None:
+        return None
+    if isinstance(tile, tiles.Persistent):
+        weight = partial(matrix, x.dtype, (width, depth), block=(tile.columns, STEP.value))
+        output = partial(matrix, x.dtype, (rows, width), block=(GROUP_ROWS.value, tile.part))
+        return _persistent(
+            hopper_kernels.gated_projection_fwd_tma,
+            device,
+            tile,
+            x,
+            width,
+            [weight(gate_stride), weight(up_stride), output(width), *[output(2 * width)] * 2],
+            ACTIVATION=name,
+        )
+    return _decode(
+        kernels.gated_projection_fwd,
+        device,
+        tile,
+        x,
+        width,
+        x_stride=x_stride,
+        gate_stride=gate_stride,
+        up_stride=up_stride,
+        ACTIVATION=name,
+    )
+
+
+def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
+    """Takes the dense hidden values, the weight and the output."""
+    if not (strides := _operand_strides(hidden, weight)):
+        return None
+    width, depth = weight.shape
+    if not (tile := tiles.down(device, hidden.numel() // depth, depth, width)):
+        return None
+    kernel = kernels.down_projection_fwd
+    return _decode(kernel, device, tile, hidden, width, weight_stride=strides[1])
+
+
+def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
+    """Takes the output's gradient, the down weight, the two projections and their gradients."""
+    if not (strides := _operand_strides(grad, weight)):
+        return None
+    depth, width = weight.shape
+    rows = grad.numel() // depth
+    if not (tile := tiles.projection_backward(device, rows, depth, width)):
+        return None
+    weights = matrix(grad.dtype, (depth, width), strides[1], (STEP.value, tile.columns))
+    half = matrix(grad.dtype, (rows, width), 2 * width, (GROUP_ROWS.value, tile.part))
+    return _persistent(
+        hopper_kernels.gated_projection_bwd_tma,
+        device,
+        tile,
+        grad,
+        width,
+        [weights, *[half] * 4],
+        ACTIVATION=name,
+        SLOTS=tile.slots,
+    )
+
+
+def _operand_strides(*operands: Tensor) -> list[int] | None:
+    """Return the row strides, if the fused kernels can read these operands 16 bytes at a time."""
+    strides = [layout.row_stride(operand) or 0 for operand in operands]
+    readable = all(
+        operand.dtype != torch.float32
+        and operand.numel() > 0
+        and stride >= operand.shape[-1]
+        and layout.alignment(stride, operand.shape[-1]) >= 8
+        for operand, stride in zip(operands, strides, strict=True)
+    )
+    return strides if readable and len(operands[-1]) % 8 == 0 else None
+
+
+def _decode(
+    kernel: object, device: Device, tile: tiles.Decode, x: Tensor, width: int, **arguments: object
+) -> Fill:
+    depth = x.shape[-1]
+    rows = x.numel() // depth
+    return Launch(
+        kernel,
+        (tile.programs(rows, width),),
+        device,
+        warps=tile.warps,
+        rows=rows,
+        DEPTH=depth,
+        WIDTH=width,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        STEP=tile.step,
+        SPLIT=tile.split,
+        STAGES=tile.stages,
+        PREFETCH=tile.prefetch,
+        **arguments,
+    ).run
+
+
+def _persistent(
+    kernel: object,
+    device: Device,
+    tile: tiles.Persistent,
+    x: Tensor,
+    width: int,
+    matrices: list[Describe],
+    **arguments: object,
+) -> Fill:
+    depth = x.shape[-1]
+    rows = x.numel() // depth
+    block = (GROUP_ROWS.value, STEP.value)
+    return DescribedLaunch(
+        kernel,
+        (min(tile.count(rows, width), device.multiprocessors),),
+        device,
+        [matrix(x.dtype, (rows, depth), layout.dense_row_stride(x), block), *matrices],
+        warps=4,
+        rows=rows,
+        DEPTH=depth,
+        WIDTH=width,
+        BAND=tile.band,
+        STAGES=tile.stages,
+        **arguments,
+    ).run

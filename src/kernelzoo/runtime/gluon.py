@@ -1,0 +1,35 @@
+"""Gluon, Triton's lower-level dialect, under names that hold across Triton's releases."""
+
+from triton.experimental.gluon import jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+__all__ = [
+    "TensorDescriptor",
+    "gl",
+    "hopper",
+    "jit",
+    "mbarrier",
+    "tma",
+    "barrier",
+    "reshaped",
+    "start_load",
+    "start_store",
+]
+
+start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+
+@jit
+def reshaped(buffers, SHAPE: gl.constexpr):
+    """View the same shared memory in another shape."""
+    if _PUBLIC_REINTERPRET:
+        return buffers.reinterpret(buffers.dtype, SHAPE, buffers.layout)
+    else:
+        return buffers._reinterpret(buffers.dtype, SHAPE, buffers.layout)
