@@ -12,7 +12,7 @@ from torch import Tensor
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
 from kernelzoo_bench.case import Case, Draw, dtype_named, require
 
-from . import peers
+from . import hub_peers, peers
 from .references import norm as reference
 
 
@@ -78,6 +78,7 @@ class RMSNorm(KernelBenchmark):
                 "compile": peers.compiled(reference.rms_norm),
                 "torch": peers.torch_rms_norm,
             },
+            hub_peer=hub_peers.rms_norm,
             bytes_moved=(2 * rows + 1) * width * element.itemsize,
         )
 
@@ -100,6 +101,7 @@ class RMSNormTraining(KernelBenchmark):
                 "compile": peers.compiled(reference.rms_norm),
                 "torch": peers.torch_rms_norm,
             },
+            hub_peer=hub_peers.rms_norm,
             # Forward reads x and writes y; backward reads x and y's gradient, and writes x's.
             bytes_moved=(5 * rows + 3) * width * element.itemsize,
         )

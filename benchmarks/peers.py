@@ -39,3 +39,14 @@ def flashinfer_rms_norm() -> Function:
 
 def flashinfer_fused_add_rmsnorm() -> Function:
     return require("flashinfer.norm", "fused_add_rmsnorm")
+
+
+def liger_activation(op: str) -> Function:
+    return require(_LIGER, f"liger_{op}")
+
+
+def liger_gated_mlp(activation: str) -> Function:
+    """What `LigerGEGLUMLP` and `LigerSwiGLUMLP` run, on weights that are arguments."""
+    activate = liger_activation({"gelu_tanh": "geglu", "silu": "swiglu"}[activation])
+    linear = torch.nn.functional.linear
+    return lambda x, gate, up, down: linear(activate(linear(x, gate), linear(x, up)), down)

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -62,6 +63,8 @@ class Case:
     """Plain PyTorch. On the inputs it is the eager baseline; on fp64 copies it is the truth."""
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     """Functions that load each rival, so that a missing one costs only itself."""
+    hub_peer: Callable[[ModuleType], Function] | None = None
+    """Makes a rival of a module from Hugging Face `kernels`, when a command names one."""
     bytes_moved: int
     """The least device memory traffic: each input read once and each output written once."""
     flops: int = 0
@@ -71,6 +74,11 @@ class Case:
     """Positions of the inputs that hold the outputs of an implementation that returns None."""
     output_grads: int = 0
     """How many of the last inputs are output gradients. If any are, calls include backward."""
+
+    @property
+    def suits_a_cpu(self) -> bool:
+        """Whether it is small enough to keep a commit's run on a CPU within a few minutes."""
+        return self.bytes_moved <= 32 << 20 and self.flops <= 1e9
 
     def runner(self, function: Function) -> Callable[..., Outputs]:
         """Return a function from this case's inputs to all of `function`'s results."""

@@ -16,10 +16,13 @@ from kernelzoo_bench.suites import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
-    "benchmarks/bench_norm.py": "18942e39",
-    "benchmarks/peers.py": "dcf88b0b",
+    "benchmarks/bench_mlp.py": "e5b0bf84",
+    "benchmarks/bench_norm.py": "43408c00",
+    "benchmarks/hub_peers.py": "dcf60a70",
+    "benchmarks/peers.py": "1c54945f",
+    "benchmarks/references/mlp.py": "a21be3bb",
     "benchmarks/references/norm.py": "9f40aabe",
-    "src/kernelzoo_bench/case.py": "32356fc0",
+    "src/kernelzoo_bench/case.py": "44e0b9a4",
     "src/kernelzoo_bench/measure/accuracy.py": "48b217de",
     "src/kernelzoo_bench/measure/ceilings.py": "f79de30e",
     "src/kernelzoo_bench/measure/harness.py": "151d09b9",

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(*chosen.cases, sep="\n")
         return 0
 
-    conditions, measurements = _measure(chosen, quick=arguments.quick, verbose=arguments.verbose)
+    conditions, measurements = _measure(chosen, arguments)
     print(FORMATS[arguments.format](conditions, measurements))
     for kind, path in files.items():
         try:
@@ -55,10 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(
-    chosen: selection.Selection, *, quick: bool, verbose: bool
+    chosen: selection.Selection, arguments: argparse.Namespace
 ) -> tuple[Conditions, list[Measurement]]:
     """Return the cases that finished, also when the run is stopped."""
-    supervisor = Supervisor(chosen.folder)
+    supervisor = Supervisor(chosen.folder, build=arguments.build)
     try:
         conditions = supervisor.start()
     except WorkerError as error:
@@ -73,12 +73,13 @@ def _measure(
                 measurement = supervisor.measure(
                     case,
                     timeout_seconds=chosen.timeout_seconds[case.suite],
-                    quick=quick,
+                    quick=arguments.quick,
                     any_size=chosen.own_sizes,
+                    hub_peers=arguments.hub_peer,
                 )
                 measurements.append(measurement)
                 _say(tables.progress(measurement))
-                if verbose:
+                if arguments.verbose:
                     _say(supervisor.output, end="")
     except (KeyboardInterrupt, WorkerError) as error:
         _say(f"\nStopped early; the finished cases follow. {error}")

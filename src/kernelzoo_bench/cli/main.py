@@ -4,14 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench
+from . import bench, build, profile
 from .errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    bench.add_command(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
+    for name, command in {"bench": bench, "profile": profile, "build": build}.items():
+        summary = command.SUMMARY
+        command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
         code: int = arguments.run(arguments)

@@ -1,15 +1,21 @@
 """Which cases a command is asked for."""
 
 import argparse
+import ast
 import importlib.util
 import itertools
 import re
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..history.records import CaseId, Param
 from .errors import UsageError
+
+if TYPE_CHECKING:
+    from ..suites import Suite
 
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
@@ -32,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="only cases whose name matches, as in bench_norm.RMSNorm(512, 4096, 'bfloat16')",
     )
+    add_case_arguments(parser)
+
+
+def add_case_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-p",
         "--param",
@@ -47,6 +57,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="the folder of cases (default: ./benchmarks beside an asv.conf.json, or kernelzoo's)",
     )
+    parser.add_argument(
+        "--build",
+        metavar="SOURCE",
+        type=_kernel_source,
+        help="use this `kernels` build in place of the package: a folder, or OWNER/NAME[@VERSION]",
+    )
+    parser.add_argument(
+        "--hub-peer",
+        metavar="SOURCE",
+        type=_kernel_source,
+        action="append",
+        default=[],
+        help="add such a build as a peer, as in --hub-peer kernels-community/liger-kernels@1",
+    )
+
+
+def _kernel_source(text: str) -> str:
+    from ..hub.loading import check_source
+
+    try:
+        check_source(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def select(arguments: argparse.Namespace) -> Selection:
@@ -54,31 +88,69 @@ def select(arguments: argparse.Namespace) -> Selection:
         patterns = [re.compile(pattern) for pattern in arguments.bench]
     except re.error as error:
         raise UsageError(f"-b {error.pattern!r} is not a regular expression: {error}") from None
-    given = _given([*arguments.param, *([f"dtype={arguments.dtype}"] if arguments.dtype else [])])
+    given = _given(arguments)
+    folder, suites = _load(arguments)
+    cases = [
+        case
+        for suite in suites.values()
+        for case in _cases(suite, suite.params, given)
+        if not patterns or any(pattern.search(str(case)) for pattern in patterns)
+    ]
+    if not cases:
+        raise UsageError(f"no case matches; the suites in {folder} are: {', '.join(suites)}")
+    _check_known(given, cases)
+    timeouts = {name: suite.timeout for name, suite in suites.items()}
+    return Selection(folder, cases, timeouts, own_sizes=bool(given.keys() - {"dtype"}))
+
+
+def select_one_suite(arguments: argparse.Namespace, text: str) -> tuple["Suite", list[CaseId]]:
+    """Read a class's name, with or without its module and its parameters in brackets."""
+    given = _given(arguments)
+    folder, suites = _load(arguments)
+    name, bracket, values = (part.strip() for part in text.partition("("))
+    found = [name] if name in suites else [full for full in suites if full.endswith(f".{name}")]
+    if len(found) != 1:
+        known = ", ".join(found or suites)
+        raise UsageError(f"CASE is {text!r}; expected one of these from {folder}: {known}")
+    suite = suites[found[0]]
+    if bracket:
+        try:
+            listed = [[str(value)] for value in ast.literal_eval(f"[{values.removesuffix(')')}]")]
+            given = dict(zip(suite.param_names, listed, strict=True)) | given
+        except (SyntaxError, ValueError, TypeError):
+            example = suite.case_id([axis[0] for axis in suite.params])
+            raise UsageError(f"CASE is {text!r}; expected values as in {example}") from None
+    cases = _cases(suite, [axis[-1:] for axis in suite.headline or suite.params], given)
+    _check_known(given, cases)
+    return suite, cases
+
+
+def _load(arguments: argparse.Namespace) -> tuple[Path, dict[str, "Suite"]]:
     folder = arguments.benchmarks or _default_folder()
     from ..suites import load_suites  # Imports torch, which `--help` should not wait for.
 
     try:
-        suites = load_suites(folder)
+        return folder, load_suites(folder)
     except Exception as error:
         detail = error if isinstance(error, FileNotFoundError) else traceback.format_exc(-1)
         raise UsageError(f"could not load the benchmarks: {detail}") from None
-    cases: list[CaseId] = []
-    for suite in suites.values():
-        axes = [
-            [_parse(name, text, declared[0]) for text in given[name]] if name in given else declared
-            for name, declared in zip(suite.param_names, suite.params, strict=True)
-        ]
-        named = map(suite.case_id, dict.fromkeys(itertools.product(*axes)))
-        cases += [c for c in named if not patterns or any(p.search(str(c)) for p in patterns)]
-    if not cases:
-        raise UsageError(f"no case matches; the suites in {folder} are: {', '.join(suites)}")
+
+
+def _cases(
+    suite: "Suite", defaults: Sequence[Sequence[Param]], given: dict[str, list[str]]
+) -> list[CaseId]:
+    axes = [
+        [_parse(name, text, default[0]) for text in given[name]] if name in given else default
+        for name, default in zip(suite.param_names, defaults, strict=True)
+    ]
+    return [suite.case_id(params) for params in dict.fromkeys(itertools.product(*axes))]
+
+
+def _check_known(given: dict[str, list[str]], cases: list[CaseId]) -> None:
     known = list(dict.fromkeys(name for case in cases for name in case.params))
     for name in given:
         if name not in known:
             raise UsageError(f"no selected case has a parameter {name!r}; they have {known}")
-    timeouts = {name: suite.timeout for name, suite in suites.items()}
-    return Selection(folder, cases, timeouts, own_sizes=bool(given.keys() - {"dtype"}))
 
 
 def _default_folder() -> Path:
@@ -93,9 +165,12 @@ def _default_folder() -> Path:
     return Path(packaged.origin).parent
 
 
-def _given(assignments: list[str]) -> dict[str, list[str]]:
+def _given(arguments: argparse.Namespace) -> dict[str, list[str]]:
     given: dict[str, list[str]] = {}
-    for assignment in assignments:
+    for assignment in [
+        *arguments.param,
+        *([f"dtype={arguments.dtype}"] if arguments.dtype else []),
+    ]:
         name, _, values = assignment.partition("=")
         texts = [text.strip() for text in values.split(",")]
         if not (name and all(texts)):

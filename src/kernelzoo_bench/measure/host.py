@@ -51,11 +51,11 @@ def library_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **found}
 
 
-def folder_digest(folder: Path) -> str:
+def folder_digest(folder: Path, without: str = "") -> str:
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
-        if path.is_file() and "__pycache__" not in name.parts:
+        if path.is_file() and "__pycache__" not in name.parts and str(name) != without:
             digest.update(f"{name}\0{path.stat().st_size}\0".encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -29,11 +29,13 @@ class Supervisor:
         benchmark_dir: Path,
         *,
         package: str = "kernelzoo",
+        build: str | None = None,
         python: str = sys.executable,
         environ: Mapping[str, str] = os.environ,
     ) -> None:
         worker = [python, "-P", "-m", "kernelzoo_bench.measure.worker"]
         self._command = [*worker, str(os.getpid()), str(benchmark_dir.resolve()), package]
+        self._command += [build] if build else []
         # The interpreter is for debugging, and its timings say nothing about a kernel.
         self._environ = {k: v for k, v in environ.items() if k != "TRITON_INTERPRET"}
         # Peers that build at first call look for the `ninja` installed beside them.
@@ -54,11 +56,23 @@ class Supervisor:
         return self._running().conditions
 
     def measure(
-        self, case: CaseId, *, timeout_seconds: float, quick: bool = False, any_size: bool = False
+        self,
+        case: CaseId,
+        *,
+        timeout_seconds: float,
+        quick: bool = False,
+        any_size: bool = False,
+        hub_peers: Sequence[str] = (),
     ) -> Measurement:
         """Measure `case`. A peer that brings the worker down is left out of a second try."""
         without: dict[str, str] = {}
-        request = {"case": asdict(case), "quick": quick, "any_size": any_size, "without": without}
+        request = {
+            "case": asdict(case),
+            "quick": quick,
+            "any_size": any_size,
+            "without": without,
+            "hub_peers": list(hub_peers),
+        }
         while True:
             worker = self._running()
             deadline = time.monotonic() + timeout_seconds

@@ -16,17 +16,15 @@ import torch
 
 from ..case import Unavailable
 from ..history.records import CaseId, Conditions, Measurement
+from ..hub import loading
 from ..suites import Suite, load_suites
 from . import harness, host
 from .card import Card, cards
 from .tether import die_with
 from .timers import steady_cpu
 
-# On a CPU, the cases that keep a commit within a few minutes.
-_SMALL_BYTES = 32 << 20
 
-
-def main(parent: str, benchmark_dir: str, package: str) -> None:
+def main(parent: str, benchmark_dir: str, package: str, build: str | None = None) -> None:
     die_with(int(parent))
     # Kernels and compilers print, so replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -36,7 +34,13 @@ def main(parent: str, benchmark_dir: str, package: str) -> None:
         print(json.dumps(reply), file=replies)
 
     suites = load_suites(Path(benchmark_dir))
+    try:
+        # `kernels` names a build's module after its id, which tells one build from another.
+        built = {"build": loading.stand_in(package, build).__name__} if build else {}
+    except Unavailable as error:
+        sys.exit(str(error))
     device, card, conditions = _start(package)
+    conditions = replace(conditions, versions=conditions.versions | built)
     send(conditions=asdict(conditions))
     for line in sys.stdin:
         request = json.loads(line)
@@ -91,7 +95,8 @@ def _attempt(
             case = suite().case(*case_id.params.values())
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
-        if device.type == "cpu" and case.bytes_moved > _SMALL_BYTES and not request["any_size"]:
+        case = loading.with_hub_peers(case, request["hub_peers"])
+        if device.type == "cpu" and not case.suits_a_cpu and not request["any_size"]:
             return Measurement(case_id, "skipped", "too large for a CPU run")
         with _nvtx_range(str(case_id), device):
             return harness.measure(

@@ -1,0 +1,1 @@
+"""kernelzoo inside other libraries."""

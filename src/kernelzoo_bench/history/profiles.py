@@ -1,0 +1,65 @@
+"""What a profile found, and its tables."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+# C++ template names run to thousands of characters. The trace has them whole.
+_LONGEST_NAME = 110
+
+
+@dataclass(frozen=True)
+class Row:
+    """One run of a kernel, or of a host operator without its children."""
+
+    name: str
+    seconds: float
+    allocated_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Profile:
+    calls: int
+    kernels: list[Row]
+    host: list[Row]
+    busy_seconds: float
+    """How long any kernel was running. Overlapping kernels make this less than their sum."""
+    peak_bytes: int
+
+
+def as_text(profile: Profile, top: int) -> str:
+    blocks = []
+    if profile.kernels:
+        busy = f"GPU busy: {profile.busy_seconds / profile.calls * 1e6:.1f} µs per call"
+        blocks.append(f"{_table('GPU kernel', profile.kernels, profile.calls, top)}\n{busy}")
+    blocks.append(_table("CPU operator (self time)", profile.host, profile.calls, top))
+    blocks.append(f"Peak memory: {profile.peak_bytes / 2**20:.2f} MiB beyond the inputs")
+    return "\n\n".join(blocks)
+
+
+def _table(title: str, rows: list[Row], calls: int, top: int) -> str:
+    by_name = defaultdict(list)
+    for row in rows:
+        by_name[row.name].append(row)
+    ranked = sorted(by_name.items(), key=lambda item: -_seconds(item[1]))
+    if rest := [row for _, runs in ranked[top:] for row in runs]:
+        ranked[top:] = [(f"({len(ranked) - top} more)", rest)]
+    memory = any(row.allocated_bytes for row in rows)
+    cells = [
+        [
+            f"{_seconds(runs) / calls * 1e6:.1f}",
+            f"{_seconds(runs) / (_seconds(rows) or 1):.1%}",
+            f"{len(runs) / calls:.3g}",
+            *([f"{sum(r.allocated_bytes for r in runs) / calls / 2**20:.2f}"] if memory else []),
+            name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…",
+        ]
+        for name, runs in ranked
+    ]
+    figures = ["µs/call", "share", "runs/call", *(["net MiB/call"] if memory else [])]
+    alignment = [*["right"] * len(figures), "left"] if cells else None
+    return tabulate(cells, [*figures, title], disable_numparse=True, colalign=alignment)
+
+
+def _seconds(rows: list[Row]) -> float:
+    return sum(row.seconds for row in rows)
