@@ -133,6 +133,15 @@ def test_a_changed_projection_is_called_as_a_module(backend, change, projection)
     assert_alike(theirs, mine, backend)
 
 
+def test_projections_may_return_different_dtypes_under_autocast(backend):
+    mlps = pair(backend)
+    for mlp in mlps:
+        mlp.up_proj.register_forward_hook(lambda module, given, y: y.float())
+    with torch.autocast(backend.device.type, torch.float16):
+        expected, got = (mlp(inputs(backend)[0]) for mlp in mlps)
+    torch.testing.assert_close(got, expected, rtol=2**-9, atol=2**-9)
+
+
 def test_global_hooks_see_the_projections(backend):
     seen, mlp = [], pair(backend)[1]
     with global_hooks.register_module_forward_hook(lambda module, *_: seen.append(module)):

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,7 +9,7 @@ import triton
 
 import kernelzoo as kz
 from kernelzoo.runtime import plans
-from kernelzoo.runtime.device import describe
+from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.triton_internals import direct_launch
 
 from . import offline_gpu
@@ -50,6 +51,14 @@ def test_a_launch_switches_to_the_tensors_device():
 def test_an_unknown_triton_takes_the_public_route(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "4.0.0")
     assert direct_launch(object(), (1, 1, 1)) is None
+
+
+def test_an_unknown_triton_gets_no_gluon_kernel(monkeypatch):
+    hopper = Device(0, 90, 132, 227 << 10)
+    assert hopper.warp_groups
+    assert not replace(hopper, capability=100).warp_groups
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    assert not hopper.warp_groups
 
 
 def test_an_unknown_route_is_refused(monkeypatch):

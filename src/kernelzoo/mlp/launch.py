@@ -2,20 +2,19 @@
 
 Each function takes example tensors, and returns a function that fills the outputs of calls like
 that one. For a product it returns None where the rules leave it to cuBLAS.
+
+Gluon is experimental, so `hopper_launch` is imported only once a rule has chosen its kernels.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..runtime import layout
-from ..runtime.descriptors import Describe, DescribedLaunch, matrix
 from ..runtime.device import Device
 from ..runtime.launcher import Launch
-from ..runtime.pipeline import GROUP_ROWS, STEP
-from . import hopper_kernels, kernels, tiles
+from . import kernels, tiles
 
 Fill = Callable[..., None]
 
@@ -70,17 +69,9 @@ def projection(
     if tile is None:
         return None
     if isinstance(tile, tiles.Persistent):
-        weight = partial(matrix, x.dtype, (width, depth), block=(tile.columns, STEP.value))
-        output = partial(matrix, x.dtype, (rows, width), block=(GROUP_ROWS.value, tile.part))
-        return _persistent(
-            hopper_kernels.gated_projection_fwd_tma,
-            device,
-            tile,
-            x,
-            width,
-            [weight(gate_stride), weight(up_stride), output(width), *[output(2 * width)] * 2],
-            ACTIVATION=name,
-        )
+        from . import hopper_launch
+
+        return hopper_launch.projection(device, tile, x, gate_weight, up_weight, name)
     return _decode(
         kernels.gated_projection_fwd,
         device,
@@ -107,24 +98,14 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
 
 def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
     """Takes the output's gradient, the down weight, the two projections and their gradients."""
-    if not (strides := _operand_strides(grad, weight)):
+    if not _operand_strides(grad, weight):
         return None
     depth, width = weight.shape
-    rows = grad.numel() // depth
-    if not (tile := tiles.projection_backward(device, rows, depth, width)):
+    if not (tile := tiles.projection_backward(device, grad.numel() // depth, depth, width)):
         return None
-    weights = matrix(grad.dtype, (depth, width), strides[1], (STEP.value, tile.columns))
-    half = matrix(grad.dtype, (rows, width), 2 * width, (GROUP_ROWS.value, tile.part))
-    return _persistent(
-        hopper_kernels.gated_projection_bwd_tma,
-        device,
-        tile,
-        grad,
-        width,
-        [weights, *[half] * 4],
-        ACTIVATION=name,
-        SLOTS=tile.slots,
-    )
+    from . import hopper_launch
+
+    return hopper_launch.projection_backward(device, tile, grad, weight, name)
 
 
 def _operand_strides(*operands: Tensor) -> list[int] | None:
@@ -159,32 +140,5 @@ def _decode(
         SPLIT=tile.split,
         STAGES=tile.stages,
         PREFETCH=tile.prefetch,
-        **arguments,
-    ).run
-
-
-def _persistent(
-    kernel: object,
-    device: Device,
-    tile: tiles.Persistent,
-    x: Tensor,
-    width: int,
-    matrices: list[Describe],
-    **arguments: object,
-) -> Fill:
-    depth = x.shape[-1]
-    rows = x.numel() // depth
-    block = (GROUP_ROWS.value, STEP.value)
-    return DescribedLaunch(
-        kernel,
-        (min(tile.count(rows, width), device.multiprocessors),),
-        device,
-        [matrix(x.dtype, (rows, depth), layout.dense_row_stride(x), block), *matrices],
-        warps=4,
-        rows=rows,
-        DEPTH=depth,
-        WIDTH=width,
-        BAND=tile.band,
-        STAGES=tile.stages,
         **arguments,
     ).run

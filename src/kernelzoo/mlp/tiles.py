@@ -14,7 +14,7 @@ _PREFETCH_BYTES = 12 << 20
 # A wave of tiles of half the width takes this share of the time of a wave of full ones.
 _HALF_TILE_COST = 0.55
 # Storing both projections and reading them back takes as long as this much more depth would.
-_UNFUSED_DEPTH = 500
+_UNFUSED_DEPTH = 400
 
 
 @dataclass(frozen=True)
