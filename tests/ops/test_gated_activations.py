@@ -24,8 +24,8 @@ class GatedActivation(DifferentiablePromises):
         return (*tensors, self.activation)
 
     def test_halves_of_one_projection(self, backend):
-        both = backend.draw().normal(7, 2 * 96, dtype=torch.float16, grad=True)
-        grad = backend.draw(1).normal(7, 96, dtype=torch.float16)
+        both = backend.draw().normal(64, 2 * 1000, dtype=torch.float16, std=2, grad=True)
+        grad = backend.draw(1).normal(64, 1000, dtype=torch.float16)
         copies = [half.detach().clone().requires_grad_() for half in both.chunk(2, -1)]
         assert_same_bits(self.runner()(*both.chunk(2, -1), grad), self.runner()(*copies, grad))
 

@@ -8,6 +8,7 @@ _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
 def _widen(tensor: Tensor) -> Tensor:
     """torch's own ops round half precision where the kernels do."""
+    tensor = tensor.contiguous()  # Its GELU gives other bits for a strided tensor.
     return tensor.double() if tensor.dtype == torch.float32 else tensor
 
 
