@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -23,13 +24,14 @@ class LigerGEGLUMLP(torch.nn.Module):
 """
 
 
-def build(folder, edited=None, addition=""):
+def build(folder, edited="__init__.py", addition=""):
+    """Each gets its own id. A process imports an id once, for the interpreter or not."""
     assert main(["build", str(folder)]) == 0
-    for variant in (folder / "build").iterdir() if edited else ():
+    for variant in (folder / "build").iterdir():
         with (variant / edited).open("a") as file:
             file.write(addition)
         metadata = json.loads((variant / "metadata.json").read_text())
-        metadata["id"] += "_edited"
+        metadata["id"] += f"_{uuid.uuid4().hex}"
         (variant / "metadata.json").write_text(json.dumps(metadata))
     return str(folder)
 
@@ -79,7 +81,7 @@ def test_a_source_that_is_neither_folder_nor_repository(capsys):
 )
 def test_a_hub_layer_computes_the_case(tmp_path, suite, sizes, addition, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    folder = build(tmp_path, addition and "integrations/layers.py", addition)
+    folder = build(tmp_path, "integrations/layers.py", addition)
     case = with_hub_peers(suite().case(*sizes, "float16"), [folder])
     inputs = case.inputs(Draw(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
     peer = case.runner(case.peers[peer_name(folder)]())
