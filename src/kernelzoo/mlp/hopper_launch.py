@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..runtime import layout
 from ..runtime.descriptors import Describe, DescribedLaunch, matrix
 from ..runtime.device import Device
+from ..runtime.layout import dense_row_stride, row_count
 from ..runtime.pipeline import GROUP_ROWS, STEP
 from . import hopper_kernels
 from .tiles import Persistent
@@ -32,17 +32,13 @@ def projection_backward(
     return _bind(kernel, device, tile, grad, width, matrices, ACTIVATION=name, SLOTS=tile.slots)
 
 
-def _rows(tensor: Tensor) -> int:
-    return tensor.numel() // tensor.shape[-1]
-
-
 def _operand(tensor: Tensor, block: tuple[int, int]) -> Describe:
-    shape = (_rows(tensor), tensor.shape[-1])
-    return matrix(tensor.dtype, shape, layout.dense_row_stride(tensor), block)
+    shape = (row_count(tensor), tensor.shape[-1])
+    return matrix(tensor.dtype, shape, dense_row_stride(tensor), block)
 
 
 def _result(x: Tensor, width: int, row_stride: int, tile: Persistent) -> Describe:
-    return matrix(x.dtype, (_rows(x), width), row_stride, (GROUP_ROWS.value, tile.part))
+    return matrix(x.dtype, (row_count(x), width), row_stride, (GROUP_ROWS.value, tile.part))
 
 
 def _bind(
@@ -56,11 +52,11 @@ def _bind(
 ) -> Callable[..., None]:
     return DescribedLaunch(
         kernel,
-        (min(tile.count(_rows(x), width), device.multiprocessors),),
+        (min(tile.count(row_count(x), width), device.multiprocessors),),
         device,
         [_operand(x, (GROUP_ROWS.value, STEP.value)), *matrices],
         warps=4,
-        rows=_rows(x),
+        rows=row_count(x),
         DEPTH=x.shape[-1],
         WIDTH=width,
         BAND=tile.band,

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..runtime import layout
 from ..runtime.device import Device
 from ..runtime.launcher import Launch
+from ..runtime.sizes import ceil_div
 from . import kernels, tiles
 
 Fill = Callable[..., None]
@@ -37,12 +38,12 @@ def _elementwise(kernel: object, device: Device, name: str, **examples: Tensor) 
     if gate.numel() == 0:
         return lambda *tensors: None
     width = gate.shape[-1]
-    rows = gate.numel() // width
+    rows = layout.row_count(gate)
     tile = tiles.elementwise(width, gate.element_size())
     strides = {key: layout.dense_row_stride(tensor) for key, tensor in examples.items()}
     launch = Launch(
         kernel,
-        (-(-rows // tile.rows) * -(-width // tile.block),),
+        (ceil_div(rows, tile.rows) * ceil_div(width, tile.block),),
         device,
         warps=tile.warps,
         rows=rows,
@@ -64,7 +65,7 @@ def projection(
         return None
     x_stride, gate_stride, up_stride = strides
     width, depth = gate_weight.shape
-    rows = x.numel() // depth
+    rows = layout.row_count(x)
     tile = tiles.projection(device, rows, depth, width)
     if tile is None:
         return None
@@ -90,7 +91,7 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
     if not (strides := _operand_strides(hidden, weight)):
         return None
     width, depth = weight.shape
-    if not (tile := tiles.down(device, hidden.numel() // depth, depth, width)):
+    if not (tile := tiles.down(device, layout.row_count(hidden), depth, width)):
         return None
     kernel = kernels.down_projection_fwd
     return _decode(kernel, device, tile, hidden, width, weight_stride=strides[1])
@@ -101,7 +102,7 @@ def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str)
     if not _operand_strides(grad, weight):
         return None
     depth, width = weight.shape
-    if not (tile := tiles.projection_backward(device, grad.numel() // depth, depth, width)):
+    if not (tile := tiles.projection_backward(device, layout.row_count(grad), depth, width)):
         return None
     from . import hopper_launch
 
@@ -125,7 +126,7 @@ def _decode(
     kernel: object, device: Device, tile: tiles.Decode, x: Tensor, width: int, **arguments: object
 ) -> Fill:
     depth = x.shape[-1]
-    rows = x.numel() // depth
+    rows = layout.row_count(x)
     return Launch(
         kernel,
         (tile.programs(rows, width),),

@@ -7,6 +7,7 @@ elementwise kernel after it, measures faster than a fused kernel.
 from dataclasses import dataclass, replace
 
 from ..runtime.device import Device
+from ..runtime.sizes import ceil_div, power_of_two
 
 _DECODE_ROWS = 64
 # Weights up to this size are asked into L2 while the kernel before drains. More measures slower.
@@ -37,7 +38,7 @@ class Decode:
     warps: int = 4
 
     def programs(self, rows: int, width: int) -> int:
-        return _ceil(rows, self.rows) * _ceil(width, self.columns)
+        return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,12 @@ class Persistent:
     rows: int = 128
 
     def count(self, rows: int, width: int) -> int:
-        return _ceil(rows, self.rows) * _ceil(width, self.columns)
-
-
-def _ceil(size: int, unit: int) -> int:
-    return -(-size // unit)
+        return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
 
 
 def elementwise(width: int, item_bytes: int) -> Elementwise:
     """Each thread takes 16 bytes of each operand."""
-    block = min(1 << (width - 1).bit_length(), 512)
+    block = min(power_of_two(width), 512)
     return Elementwise(2048 // item_bytes // block, block)
 
 
@@ -71,7 +68,7 @@ def projection(device: Device, rows: int, depth: int, width: int) -> Decode | Pe
     """The gate and up projections with the activation."""
     if rows > _DECODE_ROWS:
         return _persistent_projection(device, rows, depth, width) if device.warp_groups else None
-    waves = _ceil(width, 32) / device.multiprocessors
+    waves = ceil_div(width, 32) / device.multiprocessors
     if rows <= 16:
         # Longer steps read memory better, but only two programs then fit on a multiprocessor.
         tile = Decode(16, 32, 128 if 2 < waves <= 3 else 256, stages=3)
@@ -87,7 +84,7 @@ def projection(device: Device, rows: int, depth: int, width: int) -> Decode | Pe
 def _persistent_projection(device: Device, rows: int, depth: int, width: int) -> Persistent | None:
     full, half = Persistent(128, 64, stages=4), Persistent(64, 32, stages=6)
     # cuBLAS has tiles for any number of rows, and on a deep product that outweighs fusing.
-    padding = _ceil(rows, full.rows) * full.rows / rows
+    padding = ceil_div(rows, full.rows) * full.rows / rows
     if half.count(rows, width) > device.multiprocessors and padding > 1 + _UNFUSED_DEPTH / depth:
         return None
     return _fewer_waves(device, rows, width, full, half)
@@ -119,14 +116,14 @@ def _fewer_waves(
     device: Device, rows: int, width: int, full: Persistent, half: Persistent
 ) -> Persistent:
     full_waves, half_waves = (
-        _ceil(tile.count(rows, width), device.multiprocessors) for tile in (full, half)
+        ceil_div(tile.count(rows, width), device.multiprocessors) for tile in (full, half)
     )
     return half if _HALF_TILE_COST * half_waves < full_waves else full
 
 
 def _fitted(device: Device, tile: Decode, depth: int, width: int, weights: int) -> Decode:
     """Shorten the step to the depth, and the pipeline to the device's shared memory."""
-    step = min(tile.step, max(32, 1 << (_ceil(depth, tile.split) - 1).bit_length()))
+    step = min(tile.step, max(32, power_of_two(ceil_div(depth, tile.split))))
     stage_bytes = 2 * (tile.rows + weights * tile.columns) * tile.split * step
     return replace(
         tile,

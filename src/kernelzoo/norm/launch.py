@@ -60,7 +60,7 @@ def backward(
             new_grad_weight(weight).zero_() if weight_grad else None,
         )
     width = x.shape[-1]
-    rows = x.numel() // width
+    rows = layout.row_count(x)
     fp64 = backward_sums_in_fp64(x, weight, offset)
     column_bytes = _column_bytes(grad_normed, grad_summed, x)
     tile, parts = tiles.backward(device, rows, width, column_bytes, fp64)
@@ -120,7 +120,7 @@ def _forward_launch(
     if x.numel() == 0:
         return lambda *tensors: None
     width = x.shape[-1]
-    rows = x.numel() // width
+    rows = layout.row_count(x)
     fp64 = forward_sums_in_fp64(x, residual)
     row_bytes = width * _column_bytes(x, residual)
     stream = tiles.streams(rows, row_bytes)
@@ -175,7 +175,7 @@ def _row_sums(
     *,
     round_sum: bool = False,
 ) -> Callable[[Tensor, Tensor | None, Tensor | None], Tensor]:
-    rows = x.numel() // x.shape[-1]
+    rows = layout.row_count(x)
     dtype = torch.float64 if shared["SUMS"] == tl.float64 else torch.float32
     launch = Launch(
         kernels.rms_norm_row_sums,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..runtime.device import Device
+from ..runtime.sizes import ceil_div, power_of_two
 
 # The widest row that one program holds in registers; wider rows are cut into blocks.
 _WIDEST_FORWARD = 32768
@@ -24,14 +25,10 @@ class Tile:
     stages: int = 1
 
     def blocks(self, width: int) -> int:
-        return -(-width // self.block)
+        return ceil_div(width, self.block)
 
     def row_tiles(self, rows: int) -> int:
-        return -(-rows // self.rows)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+        return ceil_div(rows, self.rows)
 
 
 def _clamp(value: int, low: int, high: int) -> int:
@@ -41,7 +38,7 @@ def _clamp(value: int, low: int, high: int) -> int:
 def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> Tile:
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
-    block = _power_of_two(width)
+    block = power_of_two(width)
     if rows <= 2 * device.multiprocessors:
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
@@ -52,7 +49,7 @@ def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> 
         return Tile(1, block, _clamp(block // 1024, 4, 32))
     # Narrow rows are bound by how fast programs start, so each takes several.
     most = _clamp(2048 // block, 2, 32) if block <= 128 else max(2, 1024 // block)
-    tile_rows = min(most, _power_of_two(-(-rows // (2 * device.multiprocessors))))
+    tile_rows = min(most, power_of_two(ceil_div(rows, 2 * device.multiprocessors)))
     return Tile(tile_rows, block, _clamp(tile_rows * block // 32, 1, min(tile_rows, 4)))
 
 
@@ -73,7 +70,7 @@ def backward(
     `column_bytes` is what one column of one row takes in all the inputs together.
     """
     wide = width > _WIDEST_BACKWARD // (2 if fp64 else 1)
-    block = WIDE_BLOCK if wide else _power_of_two(width)
+    block = WIDE_BLOCK if wide else power_of_two(width)
     # Without vector loads, every element needs its own address in registers.
     per_warp = 512 if width % 4 == 0 else 256
     tile_rows = _clamp(8 * per_warp // block, 1, 32)

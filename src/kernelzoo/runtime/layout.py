@@ -11,6 +11,10 @@ import torch
 Result = TypeVar("Result")
 
 
+def row_count(tensor: torch.Tensor) -> int:
+    return math.prod(tensor.shape[:-1])
+
+
 def row_stride(tensor: torch.Tensor) -> int | None:
     """Return the step between rows, if a kernel can walk `tensor` as evenly spaced dense rows."""
     *sizes, width = tensor.shape
