@@ -85,7 +85,7 @@ def gated_projection_fwd_tma(
         (gate_weight_desc, up_weight_desc),
         weight_buffers,
         ring,
-        new_grid(rows, WIDTH, COLUMNS, BAND),
+        new_grid(rows, WIDTH, COLUMNS, BAND, REPEAT=True),
         outputs,
         _store_part,
         ACTIVATION,
@@ -176,7 +176,7 @@ def gated_projection_bwd_tma(
     ring = new_ring(grad_desc, weight_buffers)
     descs = gate_desc, up_desc, grad_gate_desc, grad_up_desc
     outputs = descs, new_buffers(gate_desc, 4 * SLOTS), new_barriers(2 * SLOTS, 1)
-    grid = new_grid(rows, WIDTH, COLUMNS, BAND)
+    grid = new_grid(rows, WIDTH, COLUMNS, BAND, REPEAT=False)
     await_inputs(OVERLAP)
     hopper.fence_async_shared()
     barrier()

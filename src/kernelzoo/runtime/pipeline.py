@@ -8,7 +8,7 @@ It works off the finished tile in parts, between the next one's steps, while the
 the tensor cores.
 
 A `ring` is (x buffers, weight buffers, filled barriers, emptied barriers), and a `grid` is
-(row tiles, column tiles, row tiles in a band, columns in a tile).
+(row tiles, column tiles, row tiles in a band, columns in a tile, the last row to start a group at).
 """
 
 from .gluon import barrier, gl, hopper, jit, mbarrier, start_load, tma
@@ -40,8 +40,15 @@ def new_ring(x_desc, weight_buffers):
 
 
 @jit
-def new_grid(rows, WIDTH: gl.constexpr, COLUMNS: gl.constexpr, BAND: gl.constexpr):
-    return gl.cdiv(rows, 2 * GROUP_ROWS), gl.cdiv(WIDTH, COLUMNS), BAND, COLUMNS
+def new_grid(
+    rows, WIDTH: gl.constexpr, COLUMNS: gl.constexpr, BAND: gl.constexpr, REPEAT: gl.constexpr
+):
+    """TMA is slow to fill rows past the end. With REPEAT, groups move back to end on the last row.
+
+    Some rows are then written twice, so that takes at least 64, and no output that is also read.
+    """
+    last = rows - GROUP_ROWS if REPEAT else rows
+    return gl.cdiv(rows, 2 * GROUP_ROWS), gl.cdiv(WIDTH, COLUMNS), BAND, COLUMNS, last
 
 
 @jit
@@ -52,11 +59,12 @@ def tile_count(grid):
 @jit
 def corner(tile, grid, GROUP: gl.constexpr):
     """Tiles run down bands of rows, so that those in flight share their operands in L2."""
-    row_tiles, column_tiles, band, columns = grid
+    row_tiles, column_tiles, band, columns, last = grid
     first = tile // (band * column_tiles) * band
     height = gl.minimum(row_tiles - first, band)
     within = tile - first * column_tiles
-    return (2 * (first + within % height) + GROUP) * GROUP_ROWS, within // height * columns
+    row = (2 * (first + within % height) + GROUP) * GROUP_ROWS
+    return gl.minimum(row, last), within // height * columns
 
 
 @jit
@@ -76,6 +84,7 @@ def _feed(
     stage, phase = 0, 1  # A new barrier counts as past phase 1, so the first round does not wait.
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
         row, column = corner(tile, grid, 0)
+        rows = row, corner(tile, grid, 1)[0]
         for depth in range(0, STEPS * STEP, STEP):
             mbarrier.wait(emptied.index(stage), phase)
             done = filled.index(stage)
@@ -87,7 +96,7 @@ def _feed(
                 )
             for group in gl.static_range(2):
                 buffer = x_buffers.index(2 * stage + group)
-                start_load(x_desc, [row + group * GROUP_ROWS, depth], done, buffer)
+                start_load(x_desc, [rows[group], depth], done, buffer)
             stage, phase = _advance(stage, phase, filled.shape[0])
 
 
