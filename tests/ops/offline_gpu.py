@@ -17,11 +17,13 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import wrap_handle_tensordesc
 
 from kernelzoo.runtime.device import Device
 
 STREAM = 7
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least.
+_FLAT_ARGUMENTS = triton.__version__.startswith("3.6.")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class _Driver:
             # The cubin stands in for the function handle, so each call says what it launched.
             load_binary=lambda name, cubin, shared, device: (1, cubin, 0, 0, 1024),
             unload_module=lambda module: None,
+            # An encoded descriptor is what it was made from. Releases differ in the name.
+            fill_tma_descriptor=lambda *fields: fields,
+            fill_tma_descriptor_tiled=lambda *fields: fields,
         )
 
     def get_current_device(self):
@@ -57,23 +62,31 @@ class _Driver:
         return GPUTarget("cuda", self.capability, 32)
 
     def launcher_cls(self, source, metadata):
-        return _Launcher(metadata, self.calls)
+        return _Launcher(source, metadata, self.calls)
 
 
 class _Launcher:
+    """Triton's own handling of descriptors, over a `launch` that only takes notes."""
+
     global_scratch_size = profile_scratch_size = 0
     launch_cooperative_grid = False
 
-    def __init__(self, metadata, calls):
-        self.metadata, self.calls, self.launch_pdl = metadata, calls, metadata.launch_pdl
+    def __init__(self, source, metadata, calls):
+        self.launch_pdl = metadata.launch_pdl
+
+        def launch(*arguments):
+            assert arguments[5:9] == (False, self.launch_pdl, None, None)
+            own = arguments[13:] if _FLAT_ARGUMENTS else arguments[13]
+            calls.append((metadata, (*arguments[:5], arguments[9], *own)))
+
+        descriptors = getattr(metadata, "tensordesc_meta", None)
+        self.launch = wrap_handle_tensordesc(launch, source.signature, descriptors)
 
     def __call__(self, *arguments):
-        self.calls.append((self.metadata, arguments))
-
-    def launch(self, *arguments):
-        """Triton 3.6's C function, which takes the launch's flags and scratch buffers too."""
-        assert arguments[5:9] == (False, self.launch_pdl, None, None)
-        self(*arguments[:5], *arguments[9:])
+        """Takes the grid, stream, function, metadata and three hooks, then the kernel's own."""
+        flags_and_scratch = (False, self.launch_pdl, None, None)
+        own = arguments[9:] if _FLAT_ARGUMENTS else [arguments[9:]]
+        self.launch(*arguments[:5], *flags_and_scratch, *arguments[5:9], *own)
 
 
 @cache
@@ -97,8 +110,6 @@ def _inspect(cubin):
 
 
 def _plain(argument):
-    if hasattr(argument, "block_shape"):
-        return (argument.base.data_ptr(), argument.shape, argument.strides, argument.block_shape)
     return argument.data_ptr() if hasattr(argument, "data_ptr") else argument
 
 
@@ -132,8 +143,7 @@ def _launches(capability, function, arguments):
             ptx[metadata.hash],
             *_inspect(call[4]),
             metadata.launch_pdl,
-            # Positions 6 to 8 are Triton's profiling hooks.
-            (*call[:6], *map(_plain, call[9:])),
+            tuple(map(_plain, call)),
         )
         for metadata, call in driver.calls
     ]

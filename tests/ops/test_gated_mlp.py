@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 import sys
 import weakref
@@ -11,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import kernelzoo as kz
 from benchmarks.references import mlp as reference
+from kernelzoo.mlp import tiles
 from kernelzoo.runtime import device
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
@@ -29,12 +31,17 @@ DECODE_SHAPES = [
     (33, 136, 8),
     (64, 72, 328),
     (40, 72, 4232),
+    (3, 2056, 40),
+    (20, 40, 2120),
 ]
+# Programs here take a number of columns that is no power of two.
+WIDE_DECODE_SHAPES = [(rows, 136, width) for rows in (5, 50) for width in (264, 456, 616, 1000)]
 # Both tiles of each pipelined kernel; one step and many; one wave and several; ragged edges.
 LARGE_SHAPES = [
     (65, 8, 8),
     (515, 72, 200),
     (3000, 56, 2120),
+    (129, 136, 2120),
     (6529, 1096, 1000),
     (2900, 1608, 4040),
 ]
@@ -77,7 +84,7 @@ class TestGatedMlp(DifferentiablePromises):
         return mlp_arguments(draw, leading, width, 136, dtype)
 
     def custom_op_arguments(self, tensors):
-        return (*tensors, "gelu_tanh", True)
+        return (*tensors, "gelu_tanh", True, True)
 
     def assert_right_with_and_without_grad(self, inputs):
         """Inference has kernels of its own, which must give training's bits."""
@@ -87,10 +94,12 @@ class TestGatedMlp(DifferentiablePromises):
         with torch.no_grad():
             assert_same_bits(self.op(*inputs[:4], **self.options), outputs[0])
 
-    def test_inference_mode(self, backend):
-        tensors = self.small(backend)[:4]
+    def assert_right_without_grad(self, tensors):
         with torch.inference_mode():
             Oracle(lambda *t: (self.reference(*t),), tensors).judge((self.op(*tensors),))
+
+    def test_inference_mode(self, backend):
+        self.assert_right_without_grad(self.small(backend)[:4])
 
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     def test_decode_shapes(self, backend, dtype, activation, monkeypatch):
@@ -101,10 +110,41 @@ class TestGatedMlp(DifferentiablePromises):
         monkeypatch.setattr(
             device, "_INTERPRETER", replace(device._INTERPRETER, multiprocessors=132)
         )
-        for rows, *sizes in DECODE_SHAPES:
+        shapes = DECODE_SHAPES
+        if backend.name == "interpreter":  # Each activation gets a third of them.
+            shapes = shapes[ACTIVATIONS.index(activation) :: 3]
+        for rows, *sizes in shapes:
             self.assert_right_with_and_without_grad(
                 mlp_arguments(backend.draw(), (rows,), *sizes, dtype)
             )
+
+    def test_wide_decode_shapes(self, backend, monkeypatch):
+        facts = device.describe(backend.device)
+        small_card = facts and replace(facts, multiprocessors=4)
+        monkeypatch.setattr("kernelzoo.mlp.ops.describe", lambda device: small_card)
+        for rows, *sizes in WIDE_DECODE_SHAPES:
+            self.assert_right_with_and_without_grad(
+                mlp_arguments(backend.draw(), (rows,), *sizes, torch.float16)
+            )
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    @pytest.mark.parametrize("width", [111, 96], ids=["unfused", "fused"])
+    def test_inference_in_pieces(self, backend, layout, width, monkeypatch):
+        monkeypatch.setattr(tiles, "pieces", lambda *sizes: [70, 70, 3, 17])
+        x, *weights, _ = self.arguments(backend.draw(), (4, 40), width, torch.float16)
+        self.assert_right_without_grad([laid_out(x, layout), *weights])
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize(
+        "shape", [(8192, 768, 3072), (9001, 264, 2568), (30000, 72, 16392)], ids=str
+    )
+    @pytest.mark.parametrize("element", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+    def test_long_inputs_without_grad(self, whole_card, shape, element):
+        rows, *sizes = shape
+        assert len(tiles.pieces(device.describe(whole_card.device), rows, sizes[1])) > 1
+        self.assert_right_without_grad(
+            mlp_arguments(whole_card.draw(), (rows,), *sizes, element)[:4]
+        )
 
     @pytest.mark.gpu
     @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -153,6 +193,19 @@ class TestGatedMlp(DifferentiablePromises):
             for _ in range(100):
                 graph.replay()
                 assert all(map(torch.equal, results, expected))
+
+    @pytest.mark.gpu
+    def test_pieces_never_overtake_each_other(self, cuda):
+        """Each piece overwrites the hidden values that the product before it reads."""
+        *tensors, _ = mlp_arguments(cuda.draw(), (8192,), 768, 3072, torch.bfloat16, grad=False)
+        sizes = tiles.pieces(device.describe(cuda.device), 8192, 3072)
+        expected = torch.cat([kz.gated_mlp(x, *tensors[1:]) for x in tensors[0].split(sizes)])
+        kz.gated_mlp(*tensors)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = [kz.gated_mlp(*tensors) for _ in range(3)]
+        for _ in range(100):
+            graph.replay()
+            assert all(result.equal(expected) for result in results)
 
     @pytest.mark.gpu
     def test_both_launch_routes_give_the_same_bits_with_descriptors(self, cuda, monkeypatch):
@@ -279,10 +332,11 @@ class TestGatedMlp(DifferentiablePromises):
             outputs = self.runner()(*inputs)
         self.oracle(inputs).judge(outputs)
 
-    def test_a_forward_pass_that_kept_nothing_can_still_be_differentiated(self, backend):
-        """As when a program exported under no_grad is trained."""
+    @pytest.mark.parametrize("keep", [(False, False), (False, True), (True, False)], ids=str)
+    def test_a_forward_pass_that_kept_too_little_can_still_be_differentiated(self, backend, keep):
+        """As when a program exported under no_grad, or with frozen weights, is trained."""
         inputs = self.small(backend)
-        traced = self.runner(lambda *tensors: self.custom_op(*tensors, "gelu_tanh", False)[0])
+        traced = self.runner(lambda *tensors: self.custom_op(*tensors, "gelu_tanh", *keep)[0])
         assert_same_bits(traced(*inputs), self.runner()(*inputs))
 
     def test_second_derivative_of_the_down_gradient_raises(self, backend):
@@ -297,6 +351,7 @@ class TestGatedMlp(DifferentiablePromises):
     [
         (80, [(16, 768, 3072), (64, 768, 9216)], torch.bfloat16, "silu", "projection_fwd"),
         (90, [(16, 768, 3072), (16, 2304, 9216)], torch.bfloat16, "gelu_tanh", "down_projection"),
+        (90, [(24, 512, 2048), (64, 2304, 14336)], torch.bfloat16, "silu", "down_projection"),
         (
             90,
             [(2048, 768, 3072), (256, 768, 3072)],
@@ -322,3 +377,36 @@ def test_real_sizes_compile_well(capability, shapes, dtype, activation, expected
 def test_without_hopper_many_tokens_go_to_cublas():
     launches = offline_gpu.in_subprocess(80, launch_shapes, [(600, 96, 136)], torch.float16, "silu")
     assert [launch.name for launch in launches] == ["gated_fwd", "gated_bwd", "gated_fwd"]
+
+
+@pytest.mark.parametrize("multiprocessors", [2, 108, 132])
+def test_pieces_cover_the_rows_and_bound_the_buffer(multiprocessors):
+    card = device.Device(0, 90, multiprocessors, 227 << 10)
+    for rows in [0, 1, *range(100, 300_000, 977)]:
+        for width in (0, 8, 3072, 28672):
+            sizes = tiles.pieces(card, rows, width)
+            assert sum(sizes) == rows
+            assert len(set(sizes)) <= 2
+            if len(sizes) > 1:
+                assert max(sizes) <= min(0.72 * rows, 3 * min(sizes))
+            assert max(sizes) * width < 256 << 20
+
+
+def _described_calls(route):
+    os.environ["KERNELZOO_LAUNCHER"] = route
+    draw = Draw(torch.device("cpu"))
+    weights = mlp_arguments(draw, (0,), 64, 128, torch.float16, grad=False)[1:4]
+    xs = draw.normal(2, 600, 64, dtype=torch.float16)
+    for x in (xs[0], xs[0], xs[1], xs[0]):
+        kz.gated_mlp(x, *weights)
+
+
+@pytest.mark.parametrize("route", ["direct", "public"])
+def test_descriptors_follow_their_tensors_on_both_routes(route):
+    launches = offline_gpu.in_subprocess(90, _described_calls, route)
+    calls = [launch.arguments for launch in launches if launch.name.endswith("_tma")]
+    # A descriptor is five arguments. Those of x and the weights come first, then the buffer's.
+    first, again, moved, back = [(*call[:21], call[21][1:], *call[22:]) for call in calls]
+    assert first == again == back
+    assert moved[6] == (first[6][0] + 600 * 64 * 2, *first[6][1:])
+    assert moved[7:] == first[7:]

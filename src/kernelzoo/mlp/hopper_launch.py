@@ -13,13 +13,21 @@ from .tiles import Persistent
 
 
 def projection(
-    device: Device, tile: Persistent, x: Tensor, gate_weight: Tensor, up_weight: Tensor, name: str
+    device: Device,
+    tile: Persistent,
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    name: str,
+    keep: bool,
 ) -> Callable[..., None]:
     width = len(gate_weight)
     weights = [_operand(weight, (tile.columns, STEP.value)) for weight in (gate_weight, up_weight)]
     hidden, half = _result(x, width, width, tile), _result(x, width, 2 * width, tile)
     kernel = hopper_kernels.gated_projection_fwd_tma
-    return _bind(kernel, device, tile, x, width, [*weights, hidden, half, half], ACTIVATION=name)
+    results = [hidden, half, half] if keep else [hidden]
+    absent = {} if keep else {"gate_desc": None, "up_desc": None}
+    return _bind(kernel, device, tile, x, width, [*weights, *results], ACTIVATION=name, **absent)
 
 
 def projection_backward(

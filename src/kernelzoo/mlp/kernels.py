@@ -88,7 +88,7 @@ def _columns_to_prefetch(first_row, first_column, WIDTH: tl.constexpr, COLUMNS: 
 
 
 @triton.jit
-def _operand(ptr, stride, index, count, STEP: tl.constexpr, SPLIT: tl.constexpr):
+def _operand(ptr, stride, index, count, STEP: tl.constexpr, SPLIT: tl.constexpr = 1):
     """Return the pointers, depths and row mask of an operand's first step."""
     depth = tl.arange(0, STEP)[None, :]
     index = index[:, None]
@@ -104,30 +104,6 @@ def _load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
     if DEPTH % STRIDE != 0:
         mask = mask & (depth < DEPTH - start)
     return tl.load(pointers + start, mask, 0.0)
-
-
-@triton.jit
-def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, SPLIT: tl.constexpr):
-    """A tile too small to share out among warps has its depth SPLIT among them, as a batch."""
-    if SPLIT > 1:
-        return tl.zeros((SPLIT, ROWS, COLUMNS), tl.float32)
-    else:
-        return tl.zeros((ROWS, COLUMNS), tl.float32)
-
-
-@triton.jit
-def _accumulate(sums, x, weight, SPLIT: tl.constexpr):
-    if SPLIT > 1:
-        return tl.dot(x, tl.permute(weight, (0, 2, 1)), sums)
-    else:
-        return tl.dot(x, weight.T, sums)
-
-
-@triton.jit
-def _total(sums, like_ptr, SPLIT: tl.constexpr):
-    if SPLIT > 1:
-        sums = tl.sum(sums, 0)
-    return sums.to(like_ptr.dtype.element_ty)
 
 
 @triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
@@ -147,31 +123,35 @@ def gated_projection_fwd(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
     STEP: tl.constexpr,
-    SPLIT: tl.constexpr,
     STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Both projections, rounded as linear layers would round them, and the activation."""
+    """Both projections, rounded as linear layers would round them, and the activation.
+
+    A program takes any number of COLUMNS, in a tile of BLOCK.
+    """
     first_row, first_column = _corner(rows, ROWS, COLUMNS)
     if OVERLAP and PREFETCH:
         count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
         prefetch_rows(gate_weight_ptr + first_column * gate_stride, gate_stride, count, DEPTH)
         prefetch_rows(up_weight_ptr + first_column * up_stride, up_stride, count, DEPTH)
-    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-    xs = _operand(x_ptr, x_stride, row, rows, STEP, SPLIT)
-    gate_weights = _operand(gate_weight_ptr, gate_stride, column, WIDTH, STEP, SPLIT)
-    up_weights = _operand(up_weight_ptr, up_stride, column, WIDTH, STEP, SPLIT)
-    gate, up = _zeros(ROWS, COLUMNS, SPLIT), _zeros(ROWS, COLUMNS, SPLIT)
+    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, BLOCK)
+    end = WIDTH if COLUMNS == BLOCK else tl.minimum(first_column + COLUMNS, WIDTH)
+    xs = _operand(x_ptr, x_stride, row, rows, STEP)
+    gate_weights = _operand(gate_weight_ptr, gate_stride, column, end, STEP)
+    up_weights = _operand(up_weight_ptr, up_stride, column, end, STEP)
+    gate, up = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     await_inputs(OVERLAP)
-    for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
-        x = _load_step(xs, start, DEPTH, SPLIT * STEP)
-        gate = _accumulate(gate, x, _load_step(gate_weights, start, DEPTH, SPLIT * STEP), SPLIT)
-        up = _accumulate(up, x, _load_step(up_weights, start, DEPTH, SPLIT * STEP), SPLIT)
-    gate, up = _total(gate, hidden_ptr, SPLIT), _total(up, hidden_ptr, SPLIT)
+    for start in tl.range(0, DEPTH, STEP, num_stages=STAGES):
+        x = _load_step(xs, start, DEPTH, STEP)
+        gate = tl.dot(x, _load_step(gate_weights, start, DEPTH, STEP).T, gate)
+        up = tl.dot(x, _load_step(up_weights, start, DEPTH, STEP).T, up)
+    gate, up = gate.to(hidden_ptr.dtype.element_ty), up.to(hidden_ptr.dtype.element_ty)
     row, column = row[:, None], column[None, :]
-    mask = (row < rows) & (column < WIDTH)
+    mask = (row < rows) & (column < end)
     tl.store(hidden_ptr + row * WIDTH + column, gated(widen(gate), up, ACTIVATION), mask)
     if gate_ptr is not None:  # The two halves of one buffer.
         tl.store(gate_ptr + row * (2 * WIDTH) + column, gate, mask)
@@ -195,7 +175,10 @@ def down_projection_fwd(
     PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """A plain product. Unlike cuBLAS's, it can start while the hidden values are being made."""
+    """A plain product. Unlike cuBLAS's, it can start while the hidden values are being made.
+
+    Its tile is too small to share out among warps, so they SPLIT the depth, as a batch.
+    """
     first_row, first_column = _corner(rows, ROWS, COLUMNS)
     if OVERLAP and PREFETCH:
         count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
@@ -203,11 +186,12 @@ def down_projection_fwd(
     row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
     hiddens = _operand(hidden_ptr, DEPTH, row, rows, STEP, SPLIT)
     weights = _operand(weight_ptr, weight_stride, column, WIDTH, STEP, SPLIT)
-    out = _zeros(ROWS, COLUMNS, SPLIT)
+    out = tl.zeros((SPLIT, ROWS, COLUMNS), tl.float32)
     await_inputs(OVERLAP)
     for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
         hidden = _load_step(hiddens, start, DEPTH, SPLIT * STEP)
-        out = _accumulate(out, hidden, _load_step(weights, start, DEPTH, SPLIT * STEP), SPLIT)
+        weight = _load_step(weights, start, DEPTH, SPLIT * STEP)
+        out = tl.dot(hidden, tl.permute(weight, (0, 2, 1)), out)
     row, column = row[:, None], column[None, :]
     mask = (row < rows) & (column < WIDTH)
-    tl.store(out_ptr + row * WIDTH + column, _total(out, out_ptr, SPLIT), mask)
+    tl.store(out_ptr + row * WIDTH + column, tl.sum(out, 0).to(out_ptr.dtype.element_ty), mask)

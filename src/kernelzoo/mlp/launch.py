@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime import layout
 from ..runtime.device import Device
 from ..runtime.launcher import Launch
-from ..runtime.sizes import ceil_div
+from ..runtime.sizes import ceil_div, power_of_two
 from . import kernels, tiles
 
 Fill = Callable[..., None]
@@ -58,9 +58,9 @@ def _elementwise(kernel: object, device: Device, name: str, **examples: Tensor) 
 
 
 def projection(
-    device: Device, x: Tensor, gate_weight: Tensor, up_weight: Tensor, name: str
+    device: Device, x: Tensor, gate_weight: Tensor, up_weight: Tensor, name: str, keep: bool
 ) -> Fill | None:
-    """Takes x, the two weights, the hidden values, and the two projections or two Nones."""
+    """Takes x, the two weights, the hidden values, and the two projections if it keeps them."""
     if not (strides := _operand_strides(x, gate_weight, up_weight)):
         return None
     x_stride, gate_stride, up_stride = strides
@@ -72,7 +72,7 @@ def projection(
     if isinstance(tile, tiles.Persistent):
         from . import hopper_launch
 
-        return hopper_launch.projection(device, tile, x, gate_weight, up_weight, name)
+        return hopper_launch.projection(device, tile, x, gate_weight, up_weight, name, keep)
     return _decode(
         kernels.gated_projection_fwd,
         device,
@@ -83,6 +83,8 @@ def projection(
         gate_stride=gate_stride,
         up_stride=up_stride,
         ACTIVATION=name,
+        BLOCK=power_of_two(tile.columns),
+        **({} if keep else {"gate_ptr": None, "up_ptr": None}),
     )
 
 
@@ -94,7 +96,7 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
     if not (tile := tiles.down(device, layout.row_count(hidden), depth, width)):
         return None
     kernel = kernels.down_projection_fwd
-    return _decode(kernel, device, tile, hidden, width, weight_stride=strides[1])
+    return _decode(kernel, device, tile, hidden, width, weight_stride=strides[1], SPLIT=tile.split)
 
 
 def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
@@ -138,7 +140,6 @@ def _decode(
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         STEP=tile.step,
-        SPLIT=tile.split,
         STAGES=tile.stages,
         PREFETCH=tile.prefetch,
         **arguments,

@@ -1,7 +1,6 @@
 """`gated_mlp`, with its checks, custom ops and autograd."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..runtime import checks
 from ..runtime.device import describe
 from ..runtime.dispatch import NAMESPACE, autocasting, eager_apply, is_eager, take_saved
+from ..runtime.layout import row_count
 from ..runtime.plans import Planned
 from . import routes
 from .activation_ops import ACTIVATIONS
@@ -37,15 +37,18 @@ def gated_mlp(
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             tensors = tuple(t.to(torch.get_autocast_dtype(x.device.type)) for t in tensors)
     recording = torch.is_grad_enabled()
-    keep = recording and (x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad)
+    keep_hidden = recording and down_weight.requires_grad
+    keep_projected = recording and (
+        x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad
+    )
     result: Tensor
     if not eager:
         _check(tensors, activation)
-        result = _forward_op(*tensors, activation, keep)[0]
-    elif keep or (recording and down_weight.requires_grad):
-        result = _apply(*tensors, activation, keep)
+        result = _forward_op(*tensors, activation, keep_hidden, keep_projected)[0]
+    elif keep_hidden or keep_projected:
+        result = _apply(*tensors, activation, keep_hidden, keep_projected)
     else:
-        result = _forward.run(tensors, activation, False)[0]
+        result = _forward.run(tensors, activation, False, False)[0]
     return result
 
 
@@ -67,10 +70,11 @@ def _check(tensors: tuple[Tensor, ...], activation: str) -> None:
 
 @Planned
 def _forward(
-    tensors: tuple[Tensor, ...], activation: str, keep: bool
-) -> Callable[..., tuple[Tensor, Tensor, Tensor | None]]:
+    tensors: tuple[Tensor, ...], activation: str, keep_hidden: bool, keep_projected: bool
+) -> Callable[..., routes.Forward]:
     _check(tensors, activation)
-    return routes.forward(describe(tensors[0].device), tensors, activation, keep)
+    device = describe(tensors[0].device)
+    return routes.forward(device, tensors, activation, keep_hidden, keep_projected)
 
 
 @Planned
@@ -79,7 +83,7 @@ def _projected_gradient(
 ) -> Callable[..., Tensor]:
     grad, down_weight, projected = tensors
     checks.float_tensors(grad=grad, down_weight=down_weight, projected=projected)
-    expected = (prod(grad.shape[:-1]), 2 * down_weight.shape[1])
+    expected = (row_count(grad), 2 * down_weight.shape[1])
     checks.shape("projected", projected, expected, "as the forward pass returns it")
     plan = routes.projected_gradient(
         describe(grad.device), grad, down_weight, activation, overwrite
@@ -100,10 +104,12 @@ def _backward(
     )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], hidden: Tensor, projected: Tensor | None) -> None:
-    *tensors, ctx.activation, keep = inputs
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], hidden: Tensor | None, projected: Tensor | None
+) -> None:
+    *tensors, ctx.activation, keep_hidden, keep_projected = inputs
     ctx.save_for_backward(
-        *tensors, hidden if ctx.needs_input_grad[3] else None, projected if keep else None
+        *tensors, hidden if keep_hidden else None, projected if keep_projected else None
     )
     ctx.set_materialize_grads(False)
 
@@ -111,7 +117,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], hidden: Tensor, projected: Tensor |
 def _gradients(ctx: Any, grad: Tensor | None, *, private: bool) -> tuple[Tensor | None, ...]:
     """`private` says that no caller has seen the saved projections."""
     if grad is None:
-        return (None,) * 6
+        return (None,) * 7
     for_x, for_gate, for_up, for_down, *_ = ctx.needs_input_grad
     # Under create_graph the custom ops are recorded, so that a second derivative raises.
     eager = is_eager(grad) and not torch.is_grad_enabled()
@@ -119,15 +125,17 @@ def _gradients(ctx: Any, grad: Tensor | None, *, private: bool) -> tuple[Tensor 
         take_saved(ctx) if eager else (ctx.saved_tensors, False)
     )
     eager = eager and is_eager(*tensors)
+    for_projected = for_x or for_gate or for_up
+    if (for_down and hidden is None) or (for_projected and projected is None):
+        # The forward pass was traced while these needed no gradient.
+        _, hidden, projected = _forward_op(*tensors, ctx.activation, for_down, for_projected)
     grad_x = grad_gate = grad_up = grad_down = None
     if for_down:
         grad_down = (
             routes.weight_gradient(grad, hidden) if eager else _down_op(grad, hidden, *tensors[:3])
         )
     del hidden  # Its memory serves the gradients below.
-    if for_x or for_gate or for_up:
-        if projected is None:  # The forward pass was traced under no_grad.
-            projected = _forward_op(*tensors, ctx.activation, True)[2]
+    if for_projected:
         tensors = [grad, *tensors, projected]
         options = (ctx.activation, for_x, for_gate or for_up)
         if eager:
@@ -140,6 +148,7 @@ def _gradients(ctx: Any, grad: Tensor | None, *, private: bool) -> tuple[Tensor 
         grad_gate if for_gate else None,
         grad_up if for_up else None,
         grad_down,
+        None,
         None,
         None,
     )
@@ -167,12 +176,14 @@ def _forward_op(
     up_weight: Tensor,
     down_weight: Tensor,
     activation: str,
-    keep: bool,
+    keep_hidden: bool,
+    keep_projected: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the hidden values and, if told to keep them, both projections."""
+    """Return the output, the hidden values and both projections. Those not kept are empty."""
     tensors = (x, gate_weight, up_weight, down_weight)
-    out, hidden, projected = _forward.run(tensors, activation, keep)
-    return out, hidden, x.new_empty(0) if projected is None else projected
+    out, *kept = _forward.run(tensors, activation, keep_hidden, keep_projected)
+    hidden, projected = (x.new_empty(0) if tensor is None else tensor for tensor in kept)
+    return out, hidden, projected
 
 
 @torch.library.custom_op(f"{NAMESPACE}::gated_mlp_backward_down", mutates_args=())
@@ -197,13 +208,14 @@ def _(
     up_weight: Tensor,
     down_weight: Tensor,
     activation: str,
-    keep: bool,
+    keep_hidden: bool,
+    keep_projected: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows, width = prod(x.shape[:-1]), gate_weight.shape[0]
+    rows, width = row_count(x), gate_weight.shape[0]
     return (
         x.new_empty((*x.shape[:-1], down_weight.shape[0])),
-        x.new_empty((rows, width)),
-        x.new_empty((rows, 2 * width) if keep else (0,)),
+        x.new_empty((rows, width) if keep_hidden else (0,)),
+        x.new_empty((rows, 2 * width) if keep_projected else (0,)),
     )
 
 

@@ -6,15 +6,18 @@ always given its output, which keeps autocast out of it.
 
 from collections.abc import Callable
 from functools import partial
-from math import gcd, prod
+from math import gcd
 
 import torch
 from torch import Tensor
 
 from ..runtime import layout
 from ..runtime.device import Device
-from . import launch, portable
+from . import launch, portable, tiles
 from .launch import Fill
+
+Forward = tuple[Tensor, Tensor | None, Tensor | None]
+"""The output, `hidden` and `projected`."""
 
 # 256 rows of fp32, the most that one tile takes, then span less than 2 GiB.
 _LONGEST_BLAS_STRIDE = 1 << 21
@@ -35,49 +38,81 @@ def activation_backward(
 
 
 def forward(
-    device: Device | None, examples: tuple[Tensor, ...], name: str, keep: bool
-) -> Callable[..., tuple[Tensor, Tensor, Tensor | None]]:
-    """Return a function from x and the weights to the output, `hidden` and any kept `projected`."""
-    x, gate_weight, up_weight, down_weight = examples
-    rows, width = prod(x.shape[:-1]), len(gate_weight)
-    out_shape = (*x.shape[:-1], len(down_weight))
+    device: Device | None,
+    examples: tuple[Tensor, ...],
+    name: str,
+    keep_hidden: bool,
+    keep_projected: bool,
+) -> Callable[..., Forward]:
+    """Return a function from x and the weights to the output, and to what it is told to keep."""
+    x, *weights = examples
+    rows, (out_width, width) = layout.row_count(x), weights[2].shape
+    out_shape = (*x.shape[:-1], out_width)
+    keeps = keep_hidden or keep_projected
+    sizes = tiles.pieces(device, rows, width) if device and not keeps else [rows]
+    steps = {size: _steps(device, x, size, weights, name, keep_projected) for size in set(sizes)}
+
+    def run_whole(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
+        project, project_down = steps[rows]
+        hidden = x.new_empty((rows, width))
+        projected = x.new_empty((rows, 2 * width)) if keep_projected else None
+        project(x, gate, up, hidden, *(() if projected is None else _halves(projected)))
+        out = x.new_empty(out_shape)  # Only now, when an unfused projection has freed its buffer.
+        project_down(hidden, down, out)
+        return out, hidden if keep_hidden else None, projected
+
+    def run_pieces(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
+        buffer, out = x.new_empty((max(sizes), width)), x.new_empty(out_shape)
+        sources, targets = _rows(x).split_with_sizes(sizes), _rows(out).split_with_sizes(sizes)
+        for size, source, target in zip(sizes, sources, targets, strict=True):
+            project, project_down = steps[size]
+            hidden = buffer[:size]
+            project(source, gate, up, hidden)
+            project_down(hidden, down, target)
+        return out, None, None
+
+    return layout.with_dense_rows(run_whole if len(sizes) == 1 else run_pieces, x)
+
+
+def _steps(
+    device: Device | None, x: Tensor, rows: int, weights: list[Tensor], name: str, keep: bool
+) -> tuple[Fill, Fill]:
+    """Return the two steps for so many rows of x: up to the hidden values, and on from them."""
+    gate_weight, up_weight, down_weight = weights
+    x, width = _as_dense_rows(x, rows), len(gate_weight)
     hidden = _example(x, rows, width)
     gate, up = _halves(_example(x, rows, 2 * width)) if keep else (hidden, hidden)
     activate = activation(device, gate, up, name)
-    project = device and launch.projection(device, _as_dense_rows(x), gate_weight, up_weight, name)
-    down = device and launch.down(device, hidden, down_weight)
+    fused = device and launch.projection(device, x, gate_weight, up_weight, name, keep)
+    fused_down = device and launch.down(device, hidden, down_weight)
 
-    def run(
-        x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        hidden = x.new_empty((rows, width))
-        projected = x.new_empty((rows, 2 * width)) if keep else None
-        halves = (None, None) if projected is None else _halves(projected)
-        if project and _aligned(x, gate_weight, up_weight):
-            project(x, gate_weight, up_weight, hidden, *halves)
+    def project(
+        x: Tensor, gate_weight: Tensor, up_weight: Tensor, hidden: Tensor, *kept: Tensor
+    ) -> None:
+        if fused and _aligned(x, gate_weight, up_weight):
+            fused(x, gate_weight, up_weight, hidden, *kept)
         else:
-            gate = _product(_rows(x), gate_weight.T, halves[0] if keep else hidden)
-            up = _product(_rows(x), up_weight.T, halves[1])
-            activate(gate, up, hidden)
-            del up
-        out = x.new_empty(out_shape)
-        if down and _aligned(down_weight):
-            down(hidden, down_weight, out)
+            x, (gate, up) = _rows(x), kept or (hidden, None)
+            activate(_product(x, gate_weight.T, gate), _product(x, up_weight.T, up), hidden)
+
+    def project_down(hidden: Tensor, down_weight: Tensor, out: Tensor) -> None:
+        if fused_down and _aligned(down_weight):
+            fused_down(hidden, down_weight, out)
         else:
             _product(hidden, down_weight.T, _rows(out))
-        return out, hidden, projected
 
-    return layout.with_dense_rows(run, x)
+    return project, project_down
 
 
 def projected_gradient(
     device: Device | None, grad: Tensor, down_weight: Tensor, name: str, overwrite: bool
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Return a function from the output's gradient, the down weight and `projected` to its own."""
-    rows, width = prod(grad.shape[:-1]), down_weight.shape[1]
+    rows, width = layout.row_count(grad), down_weight.shape[1]
     gate, up = _halves(_example(grad, rows, 2 * width))
     differentiate = activation_backward(device, _example(grad, rows, width), gate, up, gate, name)
-    fused = device and launch.projection_backward(device, _as_dense_rows(grad), down_weight, name)
+    dense = _as_dense_rows(grad, rows)
+    fused = device and launch.projection_backward(device, dense, down_weight, name)
 
     def run(grad: Tensor, down_weight: Tensor, projected: Tensor) -> Tensor:
         result = projected if overwrite else torch.empty_like(projected)
@@ -121,7 +156,9 @@ def _compact(matrix: Tensor) -> Tensor:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+    if (axes := tensor.dim()) == 2:
+        return tensor
+    return tensor.flatten(0, -2) if axes > 2 else tensor[None]
 
 
 def _halves(projected: Tensor) -> tuple[Tensor, ...]:
@@ -136,6 +173,7 @@ def _example(like: Tensor, *shape: int) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device="meta")
 
 
-def _as_dense_rows(tensor: Tensor) -> Tensor:
-    """Return an example of what `layout.with_dense_rows` makes of `tensor`."""
-    return _example(tensor, *tensor.shape) if layout.row_stride(tensor) is None else tensor
+def _as_dense_rows(tensor: Tensor, rows: int) -> Tensor:
+    """Return an example of so many rows of what `layout.with_dense_rows` makes of `tensor`."""
+    shape, strides = (rows, tensor.shape[-1]), (layout.dense_row_stride(tensor), 1)
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")

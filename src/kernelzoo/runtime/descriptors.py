@@ -2,18 +2,22 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .device import Device
 from .gluon import TensorDescriptor, gl
 from .launcher import Launch
+from .triton_internals import Encode
 
-Describe = Callable[[Tensor], Any]
+Describe = Callable[[Any], Any]
 
 _ELEMENTS = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16}
+# Room for the weights and buffers of a few hundred layers, at several token counts.
+_MOST_ENCODINGS = 8192
 _thread = threading.local()
 
 
@@ -25,13 +29,23 @@ def matrix(
     nowhere = torch.empty(0, dtype=dtype, device="meta")
     fields = vars(TensorDescriptor(nowhere, list(shape), [row_stride, 1], list(block), layout))
 
-    def describe(tensor: Tensor) -> Any:
+    def describe(tensor: Any) -> Any:
+        if not hasattr(_thread, "has_context"):
+            # The driver encodes a descriptor only in a context, which a new thread has yet to bind.
+            torch.cuda.set_device(torch.cuda.current_device())
+            _thread.has_context = True
         # The constructor's checks, which the fields have passed, cost more than a launch.
         descriptor = object.__new__(TensorDescriptor)
         vars(descriptor).update(fields, base=tensor)
         return descriptor
 
     return describe
+
+
+@lru_cache(_MOST_ENCODINGS)
+def _encoded(encode: Encode, describe: Describe, address: int) -> Sequence[object]:
+    """An encoding holds only an address and a geometry, so it outlasts the tensor it was for."""
+    return encode(describe(SimpleNamespace(data_ptr=lambda: address)))
 
 
 class DescribedLaunch(Launch):
@@ -48,13 +62,12 @@ class DescribedLaunch(Launch):
         super().__init__(kernel, grid, device, **arguments)
         self._matrices = matrices
 
-    def run(self, *tensors: Tensor | None) -> None:
-        if not hasattr(_thread, "has_context"):
-            # The driver encodes a descriptor only in a context, which a new thread has yet to bind.
-            torch.cuda.set_device(torch.cuda.current_device())
-            _thread.has_context = True
-        descriptors = [
-            None if tensor is None else describe(tensor)
-            for describe, tensor in zip(self._matrices, tensors, strict=True)
-        ]
-        self._launch(descriptors, descriptors, aligned=True)
+    def run(self, *tensors: Any) -> None:
+        if direct := self._direct_route():
+            encoded: list[object] = []
+            for encode, describe, t in zip(direct.encoders, self._matrices, tensors, strict=True):
+                encoded += _encoded(encode, describe, t.data_ptr())
+            self._launch_directly(direct, encoded)
+        else:
+            pairs = zip(self._matrices, tensors, strict=True)
+            self._launch_publicly([describe(tensor) for describe, tensor in pairs], aligned=True)

@@ -38,15 +38,20 @@ class Launch:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
-        self._launch(tensors, addresses, gcd(16, *addresses) == 16)
+        aligned = gcd(16, *addresses) == 16
+        if aligned and (direct := self._direct_route()):
+            self._launch_directly(direct, addresses)
+        else:
+            self._launch_publicly(tensors, aligned)
 
-    def _launch(self, public: Sequence[object], direct: Sequence[object], aligned: bool) -> None:
-        """Launch with the leading arguments in the form that either route takes."""
-        if aligned and self._direct and current_device() == self._index:
-            launch, fixed, _ = self._direct
-            launch(current_stream(self._index), *fixed, *direct, *self._others)
-            return
+    def _direct_route(self) -> DirectLaunch | None:
+        return self._direct if self._direct and current_device() == self._index else None
+
+    def _launch_directly(self, direct: DirectLaunch, leading: Sequence[object]) -> None:
+        direct.function(current_stream(self._index), *direct.fixed, *leading, *self._others)
+
+    def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
         with torch.cuda.device(self._index):  # Does nothing for the interpreter's -1.
-            compiled = self._kernel[self._grid](*public, *self._others, **self._options)
-        if aligned and self._index >= 0 and compiled is not None:
+            compiled = self._kernel[self._grid](*leading, *self._others, **self._options)
+        if aligned and self._index >= 0 and compiled is not None and not self._direct:
             self._direct = direct_launch(compiled, self._grid)

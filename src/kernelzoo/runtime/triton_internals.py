@@ -4,12 +4,18 @@
 three launches. Where this module declines, the launcher keeps to that public call.
 """
 
+import copy
+import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import triton
+from triton.backends.nvidia import driver
+
+Encode = Callable[[Any], Sequence[object]]
+"""From a TMA descriptor to the arguments that stand for it in a direct launch."""
 
 # Their launcher takes the arguments below in this order, and their Gluon compiles our kernels.
 _KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
@@ -28,6 +34,8 @@ class DirectLaunch(NamedTuple):
 
     function: Callable[..., None]
     fixed: tuple[object, ...]
+    encoders: tuple[Encode, ...]
+    """One for each of the kernel's descriptors."""
     owner: object
     """Triton unloads a kernel's code when this dies."""
 
@@ -40,10 +48,20 @@ def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | N
     if route == "public" or not known_release():
         return None
     run = compiled.run
+    encoders = tuple(map(_encoder, getattr(compiled.metadata, "tensordesc_meta", None) or ()))
+    if encoders:
+        # Step past the wrapper that would encode every descriptor again on every call.
+        run = copy.copy(run)
+        run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
     # The Nones are the launch metadata and Triton's enter and exit hooks.
     fixed: tuple[object, ...] = (compiled.packed_metadata, None, None, None)
     if _release() == "3.6" and not (run.global_scratch_size or run.profile_scratch_size):
         # All that `run` adds to the C function under it is to allocate those two buffers.
         fixed = (run.launch_cooperative_grid, run.launch_pdl, None, None, *fixed)
         run = run.launch
-    return DirectLaunch(partial(run, *grid), (compiled.function, *fixed), compiled)
+    return DirectLaunch(partial(run, *grid), (compiled.function, *fixed), encoders, compiled)
+
+
+def _encoder(metadata: object) -> Encode:
+    unused = () if _release() in ("3.6", "3.7") else (None,)
+    return lambda descriptor: driver.make_tensordesc_arg(descriptor, metadata, *unused)
