@@ -18,7 +18,7 @@ class GEGLUMLP(KernelBenchmark):
     """The forward pass, from decoding to the headline: a batch of 64 sequences of 128 tokens."""
 
     param_names = ["tokens", "hidden", "intermediate", "dtype"]
-    params = [[1, 16, 128, 1024, 8192], [768], [3072], ["bfloat16"]]
+    params = [[1, 16, 32, 128, 1024, 8192], [768], [3072], ["bfloat16"]]
     headline = [[8192], [768], [3072], ["bfloat16"]]
     activation: ClassVar[str] = "gelu_tanh"
     training: ClassVar[bool] = False
@@ -82,7 +82,7 @@ class GEGLUMLPLargeTraining(GEGLUMLPLarge):
 class SwiGLUMLP(GEGLUMLP):
     """The forward pass at Llama 3.1 8B's sizes."""
 
-    params = [[1, 4096], [4096], [14336], ["bfloat16"]]
+    params = [[1, 32, 4096], [4096], [14336], ["bfloat16"]]
     headline = [[4096], [4096], [14336], ["bfloat16"]]
     activation = "silu"
 

@@ -16,7 +16,7 @@ from kernelzoo_bench.suites import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
-    "benchmarks/bench_mlp.py": "e5b0bf84",
+    "benchmarks/bench_mlp.py": "61986b54",
     "benchmarks/bench_norm.py": "43408c00",
     "benchmarks/hub_peers.py": "dcf60a70",
     "benchmarks/peers.py": "1c54945f",
