@@ -34,6 +34,17 @@ def test_the_front_page_shows_a_feature_branch_and_keeps_text_as_text(kernels):
     assert list(kernels.root.glob("html/graphs/*/branch-feature/**/*track_latency.json"))
 
 
+def test_a_partial_run_hides_no_suite_from_the_front_page(kernels):
+    older = kernels.commit(DOUBLE)
+    kernels.asv("run", "HEAD", "-b", "Triple.track_latency")
+    kernels.commit(DOUBLE + "\n# Changed.\n")
+    kernels.asv("run", "HEAD", "-b", "Double.track_latency")
+    kernels.asv("publish")
+    page = (kernels.root / "html/index.html").read_text()
+    assert "Skipped: toy has no triple" in page
+    assert re.findall(r"Last measured at commit (\w+)", page) == [older[:8]]
+
+
 def test_a_failure_leaves_the_old_site(plain):
     plain.commit()
     plain.asv("run")

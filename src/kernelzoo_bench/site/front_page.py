@@ -1,12 +1,12 @@
 """The front page: each machine's latest figures. It needs no server, network or script."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean, median
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..history import figures
-from ..history.journal import Journal
+from ..history.journal import Contents, Journal
 from ..history.records import Measurement
 from ..history.tables import Table, describe, tables
 
@@ -55,7 +55,8 @@ def render(project: str, commits: list[MeasuredCommit]) -> str:
 def _section(commits: list[MeasuredCommit]) -> _Section:
     journals = [commit.journal.read() for commit in commits]
     conditions, measurements = journals[0].conditions, list(journals[0].cases.values())
-    suites = list(dict.fromkeys(m.case.suite for m in measurements))
+    latest = _latest_tables(commits, journals)
+    suites = [table.title for table in latest]
     history = Table(
         title="Recent commits: speedup over the fastest peer (or eager), geometric mean",
         header=["commit", *[suite.rpartition(".")[2] for suite in suites]],
@@ -72,9 +73,24 @@ def _section(commits: list[MeasuredCommit]) -> _Section:
         latest=commits[0],
         conditions=describe(conditions) if conditions else "",
         doubts=figures.doubts(conditions, measurements) if conditions else [],
-        tables=tables(measurements),
+        tables=latest,
         history=history,
     )
+
+
+def _latest_tables(commits: list[MeasuredCommit], journals: list[Contents]) -> list[Table]:
+    """Take each suite from the newest commit that has it, since a run may cover only some."""
+    found: dict[str, Table] = {}
+    for commit, journal in zip(commits, journals, strict=True):
+        for table in tables(list(journal.cases.values())):
+            notes = []
+            if commit is not commits[0]:
+                notes = [f"Last measured at commit {commit.commit[:8]}."]
+                if journal.conditions:
+                    own = [m for m in journal.cases.values() if m.case.suite == table.title]
+                    notes += figures.doubts(journal.conditions, own)
+            found.setdefault(table.title, replace(table, notes=[*notes, *table.notes]))
+    return list(found.values())
 
 
 def _standing(measurements: list[Measurement]) -> str:
