@@ -110,10 +110,7 @@ class TestGatedMlp(DifferentiablePromises):
         monkeypatch.setattr(
             device, "_INTERPRETER", replace(device._INTERPRETER, multiprocessors=132)
         )
-        shapes = DECODE_SHAPES
-        if backend.name == "interpreter":  # Each activation gets a third of them.
-            shapes = shapes[ACTIVATIONS.index(activation) :: 3]
-        for rows, *sizes in shapes:
+        for rows, *sizes in DECODE_SHAPES:
             self.assert_right_with_and_without_grad(
                 mlp_arguments(backend.draw(), (rows,), *sizes, dtype)
             )
