@@ -10,6 +10,7 @@ import triton
 import kernelzoo as kz
 from kernelzoo.runtime import plans
 from kernelzoo.runtime.device import Device, describe
+from kernelzoo.runtime.dispatch import matcher
 from kernelzoo.runtime.triton_internals import direct_launch
 
 from . import offline_gpu
@@ -97,3 +98,10 @@ def test_plans_are_dropped_once_there_are_many():
     for option in [*range(5000), 0]:
         planned.run((x,), option)
     assert planner.call_count == 5001
+
+
+def test_a_match_on_repeated_tensors_needs_the_same_repeats():
+    x, y = torch.zeros(4), torch.zeros(2)
+    matches = matcher((x, y, x))
+    assert matches(x, y, x) and matches(z := x + 1, y, z)
+    assert not (matches(x, y, x + 1) or matches(y, y, x) or matches(y, x, y))

@@ -61,6 +61,11 @@ def _fraction(gate, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def activated(gate, ACTIVATION: tl.constexpr):
+    return gate * _fraction(gate, ACTIVATION)[0]
+
+
+@triton.jit
 def _operand(values, DTYPE: tl.constexpr):
     """Round a half-precision factor as eager PyTorch does, so that the results follow its own."""
     if DTYPE.is_fp32():
@@ -72,8 +77,7 @@ def _operand(values, DTYPE: tl.constexpr):
 @triton.jit
 def gated(gate, up, ACTIVATION: tl.constexpr):
     """Return act(gate) * up, in the dtype of `up`. `gate` has been widened."""
-    fraction, _ = _fraction(gate, ACTIVATION)
-    return (_operand(gate * fraction, up.dtype) * up).to(up.dtype)
+    return (_operand(activated(gate, ACTIVATION), up.dtype) * up).to(up.dtype)
 
 
 @triton.jit

@@ -4,20 +4,25 @@ import math
 
 import torch
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _DEVICE_TYPES = ("cuda", "cpu", "meta")
 
 
 def float_tensors(**tensors: object) -> None:
     """Require dense fp32, fp16 or bf16 tensors, all on the device of the first."""
+    typed_tensors({name: (tensor, FLOATS) for name, tensor in tensors.items()})
+
+
+def typed_tensors(tensors: dict[str, tuple[object, tuple[torch.dtype, ...]]]) -> None:
+    """Require dense tensors, each in one of its dtypes, and all on the device of the first."""
     first: tuple[str, torch.device] | None = None
-    for name, tensor in tensors.items():
+    for name, (tensor, dtypes) in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
-        if tensor.dtype not in _FLOATS:
-            raise TypeError(
-                f"{name} has dtype {tensor.dtype}; expected float32, float16 or bfloat16"
-            )
+        if tensor.dtype not in dtypes:
+            *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+            expected = f"{', '.join(others)} or {last}" if others else last
+            raise TypeError(f"{name} has dtype {tensor.dtype}; expected {expected}")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
         if tensor.device.type not in _DEVICE_TYPES:

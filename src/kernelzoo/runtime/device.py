@@ -26,8 +26,13 @@ class Device:
         return self.capability >= 90
 
     @property
+    def fp8(self) -> bool:
+        """Whether it has instructions that convert and multiply float8."""
+        return self.capability >= 89
+
+    @property
     def warp_groups(self) -> bool:
-        """Whether `runtime.pipeline` runs: it takes Hopper's own products, and a known Gluon."""
+        """Whether our Gluon kernels run: they take Hopper's own products, and a known Gluon."""
         return self.capability == 90 and known_release()
 
 

@@ -6,6 +6,7 @@ skip it and run the same plan directly.
 """
 
 from collections.abc import Callable
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -46,8 +47,14 @@ def is_eager(*tensors: object) -> bool:
 def matcher(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     """Return a fast test for tensors with these shapes, strides, dtypes and devices.
 
-    It errs only towards no: for example under another autocast state, or for a tensor given twice.
+    It errs only towards no: for example under another autocast state.
     """
+    places = {id(tensor): place for place, tensor in enumerate(tensors)}
+    if 1 < len(places) < len(tensors):  # torch's test turns down a tensor that is given twice.
+        distinct = itemgetter(*places.values())
+        repeated = itemgetter(*[places[id(tensor)] for tensor in tensors])
+        test = matcher(distinct(tensors))
+        return test and (lambda *t: all(map(is_, t, repeated(t))) and test(*distinct(t)))
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]
     matches = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

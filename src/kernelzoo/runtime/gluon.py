@@ -1,24 +1,30 @@
 """Gluon, Triton's lower-level dialect, under names that hold across Triton's releases."""
 
-from triton.experimental.gluon import jit
+from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
     "TensorDescriptor",
+    "async_copy",
+    "constexpr_function",
     "gl",
     "hopper",
     "jit",
     "mbarrier",
     "tma",
     "barrier",
+    "keep_allocated",
     "reshaped",
+    "start_copy",
     "start_load",
     "start_store",
 ]
 
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -33,3 +39,9 @@ def reshaped(buffers, SHAPE: gl.constexpr):
         return buffers.reinterpret(buffers.dtype, SHAPE, buffers.layout)
     else:
         return buffers._reinterpret(buffers.dtype, SHAPE, buffers.layout)
+
+
+@jit
+def keep_allocated(buffer):
+    """Hold shared memory up to this point, although nothing uses it."""
+    buffer._keep_alive()

@@ -16,6 +16,7 @@ class Launch:
 
     The kernel lists its pointers first. Calls pass those alone, with the same dtypes (or None)
     each time; a plan guarantees that. Trailing pointers that are always None can be bound too.
+    Floats that change between calls come right after the pointers, and are passed as `numbers`.
 
     A kernel with an `OVERLAP` parameter is launched to overlap the kernel before it where the
     device can, and must call `await_inputs` before it touches memory.
@@ -34,15 +35,15 @@ class Launch:
         self._others = tuple(arguments[name] for name in kernel.arg_names[-len(arguments) :])
         self._direct: DirectLaunch | None = None
 
-    def run(self, *tensors: torch.Tensor | None) -> None:
+    def run(self, *tensors: torch.Tensor | None, numbers: tuple[float, ...] = ()) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
         aligned = gcd(16, *addresses) == 16
         if aligned and (direct := self._direct_route()):
-            self._launch_directly(direct, addresses)
+            self._launch_directly(direct, (*addresses, *numbers))
         else:
-            self._launch_publicly(tensors, aligned)
+            self._launch_publicly(tensors + numbers, aligned)
 
     def _direct_route(self) -> DirectLaunch | None:
         return self._direct if self._direct and current_device() == self._index else None

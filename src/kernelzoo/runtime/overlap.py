@@ -15,7 +15,7 @@ def await_inputs(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def prefetch_rows(first_ptr, stride, count, WIDTH: tl.constexpr):
+def prefetch_rows(first_ptr, stride, count, width):
     """Ask for `count` rows, at most one for each thread, to be brought into L2.
 
     This is safe before `await_inputs`. L2 is where the GPU's writes become coherent, so a line
@@ -45,8 +45,38 @@ def prefetch_rows(first_ptr, stride, count, WIDTH: tl.constexpr):
             first_ptr.to(tl.int64),
             tl.cast(stride, tl.int64) * ITEM_BYTES,
             tl.cast(count, tl.int32),
-            tl.cast(WIDTH * ITEM_BYTES + 15, tl.int64),
+            tl.cast(width * ITEM_BYTES + 15, tl.int64),
         ],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def prefetch_span(ptr, start, size, end):
+    """Ask for `size` elements from `start` on, but none from `end` on, in the same way."""
+    prefetch_rows(ptr + start, 0, start < end, tl.minimum(end - start, size))
+
+
+@triton.jit
+def keep_order():
+    """Stop ptxas from moving instructions past this point, with a loop that never repeats.
+
+    It would put address arithmetic after a wait, and to save registers it would put off loads.
+    """
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred never;
+        .reg .b32 size;
+        mov.u32 size, %dynamic_smem_size;
+        setp.eq.u32 never, size, -1;
+        again:
+        @never pmevent 0;
+        @never bra.uni again;
+        }""",
+        "=r",
+        [],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

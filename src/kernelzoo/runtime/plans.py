@@ -31,16 +31,19 @@ class Planned(Generic[Result]):
         self._recent: dict[Hashable, list[tuple[Callable[..., bool], Callable[..., Result]]]] = {}
         _caches.extend((self._plans, self._recent))
 
-    def run(self, tensors: tuple[Tensor, ...], *options: Hashable) -> Result:
+    def run(
+        self, tensors: tuple[Tensor, ...], *options: Hashable, values: tuple[object, ...] = ()
+    ) -> Result:
+        """`values` may change from call to call. The plan receives them after the tensors."""
         hint = (tensors[0].shape, len(tensors), options)
         try:
             candidates = self._recent.get(hint, ())
         except TypeError:  # An unhashable option, which the planner rejects by name.
-            return self._planner(tensors, *options)(*tensors)
+            return self._planner(tensors, *options)(*tensors, *values)
         for matches, plan in candidates:
             if matches(*tensors):
-                return plan(*tensors)
-        return self._look_up(hint, tensors, options)(*tensors)
+                return plan(*tensors, *values)
+        return self._look_up(hint, tensors, options)(*tensors, *values)
 
     def _look_up(
         self, hint: Hashable, tensors: tuple[Tensor, ...], options: tuple[Hashable, ...]

@@ -1,4 +1,4 @@
-"""The one place that relies on Triton's insides: calling a compiled kernel's own launcher.
+"""The one place that relies on Triton's insides, which it does to launch a compiled kernel.
 
 `kernel[grid](...)` binds, specialises and hashes its arguments on every call, which costs about
 three launches. Where this module declines, the launcher keeps to that public call.
@@ -65,3 +65,16 @@ def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | N
 def _encoder(metadata: object) -> Encode:
     unused = () if _release() in ("3.6", "3.7") else (None,)
     return lambda descriptor: driver.make_tensordesc_arg(descriptor, metadata, *unused)
+
+
+def form_clusters(compiled: Any, size: int, extra_shared_bytes: int) -> None:
+    """Make a kernel launch `size` programs in a cluster for each point of its grid.
+
+    Triton's own `num_ctas` spreads one program over a cluster, by rules that change between its
+    releases. Here only the launcher knows of clusters. This must precede the first launch.
+    """
+    metadata = compiled.metadata
+    if metadata.num_ctas == 1:
+        shared = triton.cdiv(metadata.shared, 128) * 128 + extra_shared_bytes
+        compiled.packed_metadata = (metadata.num_warps, size, shared)
+        compiled.metadata = metadata._replace(num_ctas=size, shared=shared)
