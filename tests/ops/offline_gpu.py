@@ -22,7 +22,7 @@ from triton.backends.nvidia.driver import wrap_handle_tensordesc
 from kernelzoo.runtime.device import Device
 
 STREAM = 7
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least.
+SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least.
 _FLAT_ARGUMENTS = triton.__version__.startswith("3.6.")
 
 
@@ -104,7 +104,7 @@ def _inspect(cubin):
             ]
         )
     # Only a product that something waits for names the scoreboard.
-    products = re.findall(r"HGMMA.*", code)
+    products = re.findall(r"[HQ]GMMA.*", code)
     serialised = bool(products) and all("gsb0" in product for product in products)
     return int(re.search(r"STACK:(\d+)", usage)[1]), serialised
 

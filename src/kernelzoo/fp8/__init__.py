@@ -1,0 +1,1 @@
+"""FP8 quantisation, and feed-forward blocks on FP8 tensor cores."""

@@ -1,0 +1,45 @@
+"""Device functions for the elementwise steps of the FP8 ops, shared by Triton and Gluon kernels."""
+
+import triton
+import triton.language as tl
+
+from ..mlp.activations import activated
+
+LARGEST = tl.constexpr(448.0)
+
+
+@triton.jit
+def fp8_bits(values, NATIVE: tl.constexpr):
+    """Round fp32 to the nearest float8_e4m3fn, as a byte. It saturates, and keeps NaN."""
+    if NATIVE:
+        # Triton's own cast rounds twice on sm_89, by way of fp16.
+        return tl.inline_asm_elementwise(
+            "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", "=h,r,r", [values], tl.uint8, True, 2
+        )
+    else:
+        size = tl.minimum(tl.abs(values), LARGEST)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        # At 2**14 the step of fp32 is that of the subnormals, so the addition rounds to it.
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(values != values, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        return (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def requantized(values, inverse_scale, reciprocal, NATIVE: tl.constexpr):
+    """Q(values * inverse_scale / scale). PyTorch on a GPU divides by a number in this way too."""
+    scaled = values.to(tl.float32) * inverse_scale.to(tl.float32) * reciprocal
+    return fp8_bits(scaled, NATIVE).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def hidden_values(sums, alpha, bias, inverse_scale, reciprocal, NATIVE: tl.constexpr):
+    values = activated(sums * alpha + bias.to(tl.float32), "gelu_tanh")
+    return requantized(values, inverse_scale, reciprocal, NATIVE)
+
+
+@triton.jit
+def output_values(sums, alpha, bias, gate, residual):
+    values = (sums * alpha + bias.to(tl.float32)) * tl.cast(gate, tl.float32)
+    return (values + residual.to(tl.float32)).to(residual.dtype)

@@ -1,0 +1,196 @@
+"""Tile rules of the FP8 feed-forward block. They depend on sizes and the device, never on a timing.
+
+The constants are fits to timings on the H100 and H200, at widths of 256 to 16,384.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from ..runtime.device import Device
+from ..runtime.sizes import ceil_div, power_of_two
+
+# Hopper's FP8 products round their running sum to about 14 bits, so long ones are cut into runs.
+_RUN_DEPTH = 512
+# Weights up to this size are asked into L2 while the kernel before drains.
+_PREFETCH_BYTES = 12 << 20
+
+
+class Product(NamedTuple):
+    """[rows, depth] by [depth, width]."""
+
+    rows: int
+    depth: int
+    width: int
+
+    def tiles(self, tokens: int, channels: int) -> int:
+        return ceil_div(self.rows, tokens) * ceil_div(self.width, channels)
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A tile of `hopper_kernels`, whose operands all lie in shared memory at once."""
+
+    channels: int
+    tokens: int
+    fold: int
+    cluster: int
+    step: int
+    steps: int
+    warps: int
+    spare_kib: int = 0
+    """Shared memory that only serves to keep a second program off the multiprocessor."""
+
+    @property
+    def depth(self) -> int:
+        return self.steps * self.fold * self.step
+
+    @property
+    def run(self) -> int:
+        """Steps for each separate sum. There are four sums, where the registers allow."""
+        return ceil_div(self.steps, 4 if self.tokens * self.fold <= 32 else 2)
+
+    @property
+    def shared_bytes(self) -> int:
+        """At most: the sums can take the operands' place."""
+        sums = 4 * self.channels * self.tokens * self.fold
+        operands = (self.channels + self.tokens) * self.depth
+        return (operands + sums if self.cluster > 1 else max(operands, sums)) + 1024
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A tile of `kernels`, which loops over the depth."""
+
+    channels: int
+    tokens: int
+    fold: int = 1
+    step: int = 128
+    stages: int = 4
+    warps: int = 4
+    run: int = 0
+    """Steps for each separate sum, or 0 for one sum."""
+    prefetch: bool = False
+
+
+class Tiles(NamedTuple):
+    up: Resident | Streamed
+    down: Resident | Streamed
+    quantizes_first: bool
+    """Whether x gets a kernel of its own, instead of being quantised by each program reading it."""
+
+
+def block(device: Device, up: Product, down: Product, x_bytes: int) -> Tiles:
+    """`x_bytes` is the size of an element. A product can quantise those of two bytes itself."""
+    if not (device.warp_groups and all(up) and all(down)):
+        fuses = x_bytes == 2 and up.rows <= 256
+        return Tiles(
+            _streamed(device, up, fuses), _streamed(device, down), x_bytes > 1 and not fuses
+        )
+    fused = _resident_up(device, up, quantizing=True) if x_bytes == 2 else None
+    first, second = fused or _resident_up(device, up, False), _resident_down(device, down)
+    if fused and second:
+        first = _one_to_a_multiprocessor(device, fused, up, second, down)
+    return Tiles(
+        first or _streamed(device, up), second or _streamed(device, down), x_bytes > 1 and not fused
+    )
+
+
+def _residents(
+    device: Device, sizes: Product, shapes: list[tuple[int, int]]
+) -> Iterator[tuple[Resident, bool]]:
+    """Yield the tiles that run in one wave, and whether each crowds the other kernel.
+
+    The two kernels overlap. While each takes half the multiprocessors, none runs two programs.
+    """
+    for (channels, cluster), tokens in product(shapes, (1, 2, 4, 8, 16, 32, 64)):
+        fold = max(1, 64 // channels)
+        programs = sizes.tiles(tokens, channels) * cluster
+        if programs > device.multiprocessors or not 8 <= tokens * fold <= 64:
+            continue
+        lines = ceil_div(sizes.depth, 128 * fold * cluster)
+        step = 256 if lines >= 8 and lines % 2 == 0 else 128
+        warps = channels * fold // 16
+        tile = Resident(channels, tokens, fold, cluster, step, lines * 128 // step, warps)
+        if tile.shared_bytes <= device.shared_bytes:
+            yield tile, 2 * programs > device.multiprocessors
+
+
+def _resident_up(device: Device, sizes: Product, quantizing: bool) -> Resident | None:
+    """Its time goes on each program's operands, none of which can be read before the wait."""
+    token_cost, crowding = (5, 1.35) if quantizing else (1, 1.55)
+    costs = {
+        tile: (tile.channels + token_cost * tile.tokens) * (crowding if crowds else 1)
+        for tile, crowds in _residents(device, sizes, [(128, 1), (64, 1), (32, 1)])
+        if not quantizing or tile.depth <= 512 or tile.tokens * tile.depth <= 16 << 10
+    }
+    best = min(costs, key=costs.__getitem__, default=None)
+    if best and quantizing and best.tokens * best.depth >= 16 << 10 and best.tokens >= 16:
+        return replace(best, warps=8)  # Or x would not fit in the registers.
+    return best
+
+
+def _resident_down(device: Device, sizes: Product) -> Resident | None:
+    """Its weights arrive while the up projection runs, so they count for less."""
+    shapes = [
+        (64, 1),
+        (32, 1),
+        (16, 1),
+        (8, 1),
+        *([(64, 2), (64, 4)] if sizes.depth > 2048 else []),
+    ]
+
+    def cost(tile: Resident, crowds: bool) -> float:
+        operands = (max(tile.tokens, 8) + 0.55 * tile.channels + tile.fold / 2) * tile.depth
+        if tile.cluster == 1:
+            return operands * (1.2 if crowds else 1)
+        return (operands + 12 * tile.channels * tile.tokens) * (1.5 if crowds else 1)
+
+    costs = {tile: cost(tile, crowds) for tile, crowds in _residents(device, sizes, shapes)}
+    return min(costs, key=costs.__getitem__, default=None)
+
+
+def _one_to_a_multiprocessor(
+    device: Device, first: Resident, up: Product, second: Resident, down: Product
+) -> Resident:
+    """Programs start where there is most room. Two that quantise side by side hold up the rest."""
+    programs = up.tiles(first.tokens, first.channels)
+    programs += down.tiles(second.tokens, second.channels) * second.cluster
+    over_half = device.shared_bytes // 2 + 2048
+    if programs <= device.multiprocessors or over_half + second.shared_bytes > device.shared_bytes:
+        return first
+    return replace(first, spare_kib=max(0, ceil_div(over_half - first.shared_bytes, 1024)))
+
+
+_LARGEST_FIRST = (
+    Streamed(128, 128, warps=8),
+    Streamed(128, 64),
+    Streamed(64, 64, stages=6),
+    Streamed(64, 32, stages=8),
+    Streamed(64, 16, step=256, stages=5),
+    Streamed(32, 16, fold=2, step=256),
+    Streamed(16, 16, fold=4),
+)
+
+
+def _streamed(device: Device, sizes: Product, quantizing: bool = False) -> Streamed:
+    """Take the largest tile that keeps nearly every multiprocessor busy."""
+    tokens = power_of_two(max(sizes.rows, 1))
+    for tile in _LARGEST_FIRST:
+        count = sizes.tiles(tile.tokens, tile.channels)
+        if tile.tokens <= max(tokens, 16) and count >= 0.9 * device.multiprocessors:
+            break
+    tile = replace(tile, tokens=min(tile.tokens, max(tokens, 16 // tile.fold)))
+    if tile.tokens == 128 and sizes.depth <= 2 * _RUN_DEPTH and count > device.multiprocessors:
+        # With one sum, two programs fit, and each multiplies while the other finishes its tile.
+        tile = replace(tile, stages=3, warps=4 if device.capability == 90 else 8)
+    elif sizes.depth > _RUN_DEPTH * tile.fold:
+        tile = replace(tile, run=_RUN_DEPTH // tile.step)
+    token_bytes = 4 if quantizing else 1  # A value and its inverse scale.
+    stage_bytes = (tile.channels + token_bytes * tile.tokens) * tile.fold * tile.step
+    return replace(
+        tile,
+        stages=min(tile.stages, device.shared_bytes // stage_bytes),
+        prefetch=sizes.depth * sizes.width <= _PREFETCH_BYTES,
+    )
