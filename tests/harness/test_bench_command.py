@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
     done = subprocess.run([*command, *sizes, *files], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "[1/1] bench_norm.RMSNormTraining(3, 40, 'float16')" in done.stderr
-    assert "vs eager" in done.stdout
+    assert "speedup" in done.stdout
     assert ("No GPU" in done.stdout) != torch.cuda.is_available()
     assert "### bench_norm.RMSNormTraining" in (tmp_path / "out.md").read_text()
     (case,) = json.loads((tmp_path / "out.json").read_text())["cases"]
@@ -40,7 +41,7 @@ def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("source", "code", "message"),
     [
-        ("def triple(x): return x * 3", 0, "vs eager"),
+        ("def triple(x): return x * 3", 0, "speedup"),
         ("def triple(x): return x * 4", 1, "Wrong: output 0"),
         ("def triple(x): raise KeyError('planted')", 2, "Failed: KeyError: 'planted'"),
         ("", 2, "Skipped: toy has no triple"),
@@ -81,6 +82,8 @@ def test_a_run_that_is_stopped_repeatedly_prints_the_cases_that_it_finished(tmp_
         (["-p", "rows=many"], "rows is 'many'"),
         (["-p", "rows=-1"], "expected 0 or more"),
         (["-p", "depth=3"], "no selected case has a parameter 'depth'"),
+        (["--iterations", "0"], "--iterations is 0; expected 1 or more"),
+        (["--warmup", "-1"], "--warmup is -1; expected 0 or more"),
         (["--dtype", "float17"], "dtype is 'float17'"),
         (["--benchmarks", "nowhere"], "no __init__.py"),
         (["--json", "nowhere/out.json"], "existing folder"),
@@ -94,3 +97,15 @@ def test_bad_usage_is_named(arguments, message, capsys):
 def test_the_add_norm_grid_is_whole(capsys):
     assert main(["bench", "--list", "-b", "FusedAddRMSNorm"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == (4 * 6 + 1) * 2
+
+
+def test_the_fp8_blocks_print_their_regions_for_the_counts_given(tmp_path):
+    command = [Path(sys.executable).with_name("kernelzoo"), "bench", "-b", "FP8(Gated|Residual)"]
+    command += ["-p", "M=3", "-p", "hidden=32", "-p", "intermediate=64", "--json", "out.json"]
+    command += ["--warmup", "1", "--iterations", "4"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"region +M .* kernel µs +eager µs .* speedup", done.stdout)
+    cases = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert [case["case"]["params"]["region"] for case in cases] == ["gated", "residual"]
+    assert [len(case["timings"]["ours"]["latency_seconds"]) for case in cases] == [4, 4]

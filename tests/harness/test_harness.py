@@ -1,6 +1,7 @@
 """Measuring one case, on a GPU where there is one."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from kernelzoo_bench.case import Case, Unavailable, require
 from kernelzoo_bench.history import figures
 from kernelzoo_bench.history.records import CaseId
 from kernelzoo_bench.measure import ceilings, harness, timers
+from kernelzoo_bench.measure.effort import QUICK, Effort
 from kernelzoo_bench.measure.ring import Ring
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -26,8 +28,10 @@ def side_stream():
         yield
 
 
-def measure(**changes):
-    return harness.measure(CaseId("toy", {}, "1"), replace(DOUBLE, **changes), DEVICE, quick=True)
+def measure(effort=QUICK, **changes):
+    return harness.measure(
+        CaseId("toy", {}, "1"), replace(DOUBLE, **changes), DEVICE, effort=effort
+    )
 
 
 def test_peak_memory_counts_outputs_and_temporaries_but_not_inputs():
@@ -169,3 +173,12 @@ def test_the_floor_is_the_larger_of_bytes_and_flops(dtype):
         DEVICE, dtype
     )
     assert ceilings.floor_seconds(DOUBLE, DEVICE) == 8192 / ceilings.copy_bytes_per_second(DEVICE)
+
+
+def test_the_effort_sets_the_rounds(monkeypatch):
+    name = "device_times" if DEVICE.type == "cuda" else "host_times"
+    measure()  # The ceilings use the same timer, once.
+    monkeypatch.setattr(timers, name, spy := mock.Mock(wraps=getattr(timers, name)))
+    measurement = measure(Effort(rounds=5, warm_up_rounds=2))
+    assert [call.args[-1] for call in spy.call_args_list] == [2, 5]
+    assert len(figures.latency(measurement)) == 5

@@ -30,8 +30,9 @@ def test_the_table_holds_the_derived_figures():
     first, second = measured(1, ours=2, eager=9, a=8, b=3), measured(2, ours=2, eager=9, a=2, b=3)
     (table,) = tables.tables([first, second])
     cells = dict(zip(table.header, table.rows[0], strict=True))
-    shown = [cells[c] for c in ("vs eager", "vs peer", "rate", "of ceiling", "host / add_")]
+    shown = [cells[c] for c in ("speedup", "vs peer", "rate", "of ceiling", "host / add_")]
     assert shown == ["4.50×", "1.50×", "1500 GB/s", "50.0%", "2.00×"]
+    assert cells["host speedup"] == "1.00×"
     assert table.notes[0] == "Geometric mean speedup over a: all 2.00× (worst 1.00×)"
 
 

@@ -16,22 +16,26 @@ from kernelzoo_bench.suites import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
+    "benchmarks/bench_fp8.py": "7617a51c",
     "benchmarks/bench_mlp.py": "61986b54",
     "benchmarks/bench_norm.py": "43408c00",
+    "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",
     "benchmarks/peers.py": "1c54945f",
+    "benchmarks/references/fp8.py": "bfab87bf",
     "benchmarks/references/mlp.py": "a21be3bb",
     "benchmarks/references/norm.py": "9f40aabe",
     "src/kernelzoo_bench/case.py": "44e0b9a4",
     "src/kernelzoo_bench/measure/accuracy.py": "48b217de",
     "src/kernelzoo_bench/measure/ceilings.py": "f79de30e",
-    "src/kernelzoo_bench/measure/harness.py": "151d09b9",
+    "src/kernelzoo_bench/measure/effort.py": "bd4ff42b",
+    "src/kernelzoo_bench/measure/harness.py": "57586933",
     "src/kernelzoo_bench/measure/memory.py": "9fef90ad",
     "src/kernelzoo_bench/measure/ring.py": "9162e193",
     "src/kernelzoo_bench/measure/timers.py": "e8f7ec24",
     "src/kernelzoo_bench/measure/waiting.py": "d8e7cff6",
 }
-TIMERS = ("ceilings", "harness", "memory", "ring", "timers", "waiting", "accuracy")
+TIMERS = ("ceilings", "effort", "harness", "memory", "ring", "timers", "waiting", "accuracy")
 
 
 def fingerprint(source):

@@ -7,6 +7,7 @@ import torch
 
 from kernelzoo_bench.history import figures
 from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.measure.effort import QUICK
 from kernelzoo_bench.measure.supervisor import Supervisor, WorkerError
 
 TROUBLE = """
@@ -44,7 +45,7 @@ def supervisor(tmp_path):
 
 def measure(supervisor, ours, peer="fine", timeout_seconds=120):
     case = CaseId("Trouble", {"ours": ours, "peer": peer}, "1")
-    return supervisor.measure(case, timeout_seconds=timeout_seconds, quick=True)
+    return supervisor.measure(case, timeout_seconds=timeout_seconds, effort=QUICK)
 
 
 @pytest.mark.parametrize(

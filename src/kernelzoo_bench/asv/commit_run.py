@@ -15,6 +15,7 @@ from asv.console import log
 from ..history import figures, tables
 from ..history.journal import Journal
 from ..history.records import CaseId, Conditions, Measurement
+from ..measure.effort import FULL, QUICK
 from ..measure.supervisor import Supervisor
 from .cells import Cell, narrowed, selected_cells
 from .environment import Layered
@@ -165,7 +166,7 @@ def _measure(
                 measurement = run.measure(
                     cell.case,
                     timeout_seconds=timeout or cell.benchmark["timeout"],
-                    quick=bool(options.get("quick")),
+                    effort=QUICK if options.get("quick") else FULL,
                 )
                 journal.add_case(measurement)
                 measured[str(cell.case)] = measurement

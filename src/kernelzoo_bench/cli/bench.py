@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..history import figures, tables
 from ..history.records import Conditions, Measurement
+from ..measure.effort import FULL, QUICK, Effort
 from ..measure.supervisor import Supervisor, WorkerError
 from . import selection
 from .errors import UsageError
@@ -23,6 +24,12 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser)
     parser.add_argument("--list", action="store_true", help="name the cases and measure nothing")
     parser.add_argument("--quick", action="store_true", help="take few samples, with no warm-up")
+    parser.add_argument(
+        "--warmup", metavar="N", type=int, help="rounds to warm up for (default: until steady)"
+    )
+    parser.add_argument(
+        "--iterations", metavar="N", type=int, help=f"rounds to time (default: {FULL.rounds})"
+    )
     parser.add_argument("--format", choices=FORMATS, default="table", help="what to print")
     parser.add_argument("--markdown", metavar="FILE", type=Path, help="also write Markdown here")
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write JSON here")
@@ -35,6 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     for kind, path in files.items():
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"--{kind} {path} is not a file in an existing folder")
+    for name, least in (("warmup", 0), ("iterations", 1)):
+        if (count := getattr(arguments, name)) is not None and count < least:
+            raise UsageError(f"--{name} is {count}; expected {least} or more")
     chosen = selection.select(arguments)
     if arguments.list:
         print(*chosen.cases, sep="\n")
@@ -73,7 +83,7 @@ def _measure(
                 measurement = supervisor.measure(
                     case,
                     timeout_seconds=chosen.timeout_seconds[case.suite],
-                    quick=arguments.quick,
+                    effort=_effort(arguments),
                     any_size=chosen.own_sizes,
                     hub_peers=arguments.hub_peer,
                 )
@@ -84,6 +94,12 @@ def _measure(
     except (KeyboardInterrupt, WorkerError) as error:
         _say(f"\nStopped early; the finished cases follow. {error}")
     return conditions, measurements
+
+
+def _effort(arguments: argparse.Namespace) -> Effort:
+    usual = QUICK if arguments.quick else FULL
+    warm_up = usual.warm_up_rounds if arguments.warmup is None else arguments.warmup
+    return Effort(arguments.iterations or usual.rounds, warm_up)
 
 
 def _on_stop(handler: Callable[..., None]) -> None:

@@ -21,6 +21,10 @@ def native_calls(measurement: Measurement) -> list[float]:
     return _ratios(host_cost(measurement), measurement.native_call_seconds)
 
 
+def host_speedup(measurement: Measurement) -> list[float]:
+    return _ratios(measurement.timings[EAGER].host_seconds, host_cost(measurement))
+
+
 def peak_memory(measurement: Measurement) -> list[float]:
     return [measurement.timings[OURS].peak_bytes]
 

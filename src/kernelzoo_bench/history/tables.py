@@ -47,12 +47,14 @@ def _table(suite: str, measurements: list[Measurement]) -> Table:
         return lambda m: _microseconds(m.timings[name].latency_seconds) if name in m.timings else ""
 
     columns: dict[str, Callable[[Measurement], str]] = {
-        **{f"{name} µs": latency_of(name) for name in (OURS, EAGER, *peers)},
-        "vs eager": lambda m: _median(figures.speedup(m), "{:.2f}×"),
+        "kernel µs": latency_of(OURS),
+        **{f"{name} µs": latency_of(name) for name in (EAGER, *peers)},
+        "speedup": lambda m: _median(figures.speedup(m), "{:.2f}×"),
         "vs peer": lambda m: _median(figures.speedup_vs_peer(m), "{:.2f}×"),
         "rate": _rate,
         "of ceiling": lambda m: _median(figures.ceiling_share(m), "{:.1f}%"),
         "host µs": lambda m: _microseconds(figures.host_cost(m)),
+        "host speedup": lambda m: _median(figures.host_speedup(m), "{:.2f}×"),
         "host / add_": lambda m: _median(figures.native_calls(m), "{:.2f}×"),
         "peak MiB": lambda m: _significant(m.timings[OURS].peak_bytes / 2**20),
         "error": lambda m: _median(figures.error(m), "{:.1e}"),

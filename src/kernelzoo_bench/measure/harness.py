@@ -12,12 +12,11 @@ from ..case import Case, Draw, Function, Outputs, Unavailable
 from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
 from . import ceilings, timers
 from .accuracy import Oracle, WrongResult
+from .effort import Effort
 from .memory import peak_bytes
 from .ring import Ring, copies_for
 
-_ROUNDS = 21
 _HOST_ROUNDS = 11
-_QUICK_ROUNDS = 3
 # A peer may round differently and still count. This only keeps out one that computes another thing.
 _PEER_SLACK = 16
 _NATIVE = "Tensor.add_"
@@ -38,7 +37,7 @@ def measure(
     case: Case,
     device: torch.device,
     *,
-    quick: bool = False,
+    effort: Effort,
     without: Mapping[str, str] | None = None,
     announce: Callable[[str], None] = lambda stage: None,
 ) -> Measurement:
@@ -75,7 +74,7 @@ def measure(
             absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
 
     announce("the timers")
-    latency, host, steady = _time(entrants, ring, device, quick)
+    latency, host, steady = _time(entrants, ring, device, effort)
     return Measurement(
         case_id,
         "ok",
@@ -139,7 +138,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _time(
-    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, quick: bool
+    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, effort: Effort
 ) -> tuple[timers.Samples, timers.Samples, bool]:
     """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
     runs: dict[str, Callable[..., object]] = {name: e.run for name, e in entrants.items()}
@@ -148,13 +147,14 @@ def _time(
         sample = partial(timers.device_times, graphs)
     else:
         sample = partial(timers.host_times, runs, ring, device)
-    steady = quick or timers.warm_up(sample)
-    latency = sample(_QUICK_ROUNDS if quick else _ROUNDS)
+    steady = effort.warm_up_rounds is not None or timers.warm_up(sample)
+    sample(effort.warm_up_rounds or 0)
+    latency = sample(effort.rounds)
     if not graphs:  # On a CPU the host's time is the latency.
         return latency, {}, steady
     total, step = torch.ones(2, 4096, device=device)
     runs[_NATIVE] = lambda *inputs: total.add_(step)
-    host = timers.host_times(runs, ring, device, _QUICK_ROUNDS if quick else _HOST_ROUNDS)
+    host = timers.host_times(runs, ring, device, min(effort.rounds, _HOST_ROUNDS))
     return latency, host, steady
 
 

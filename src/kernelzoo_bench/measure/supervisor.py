@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..history.records import CaseId, Conditions, Measurement
+from .effort import FULL, Effort
 
 _START_SECONDS = 300
 
@@ -60,7 +61,7 @@ class Supervisor:
         case: CaseId,
         *,
         timeout_seconds: float,
-        quick: bool = False,
+        effort: Effort = FULL,
         any_size: bool = False,
         hub_peers: Sequence[str] = (),
     ) -> Measurement:
@@ -68,7 +69,7 @@ class Supervisor:
         without: dict[str, str] = {}
         request = {
             "case": asdict(case),
-            "quick": quick,
+            "effort": asdict(effort),
             "any_size": any_size,
             "without": without,
             "hub_peers": list(hub_peers),

@@ -20,6 +20,7 @@ from ..hub import loading
 from ..suites import Suite, load_suites
 from . import harness, host
 from .card import Card, cards
+from .effort import Effort
 from .tether import die_with
 from .timers import steady_cpu
 
@@ -103,7 +104,7 @@ def _attempt(
                 case_id,
                 case,
                 device,
-                quick=request["quick"],
+                effort=Effort(**request["effort"]),
                 without=request["without"],
                 announce=lambda stage: send(stage=stage, peer=stage in case.peers),
             )
