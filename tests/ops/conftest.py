@@ -59,7 +59,9 @@ def dtype(request, backend):
 
 @pytest.fixture
 def cuda():
-    return Backend("cuda", torch.device("cuda"))
+    forget_plans()
+    yield Backend("cuda", torch.device("cuda"))
+    forget_plans()
 
 
 @pytest.fixture

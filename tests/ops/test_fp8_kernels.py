@@ -45,6 +45,9 @@ def test_targets_take_two_launches_and_all_compile_to_fp8_products(capability):
         # A program that expected a cluster and had none would wait for ever.
         _, cluster, _ = launch.arguments[5]
         assert ("st.async" in launch.ptx) == (cluster > 1)
+    if capability == 90:  # Triton would drop spare memory that it saw no use for.
+        crowded_up = launches[2 * TARGETS.index(("residual", 51, 512, 2048))]
+        assert crowded_up.arguments[5][2] > offline_gpu.SHARED_BYTES[90] // 2
 
 
 def _call_without_fp8():
@@ -105,10 +108,7 @@ class TestOnAGPU:
         for feature in ("dependent_launch", "warp_groups"):
             monkeypatch.setattr(Device, feature, False)
         forget_plans()
-        try:
-            assert_right(_case(cuda, *case))
-        finally:
-            forget_plans()
+        assert_right(_case(cuda, *case))
 
     def test_given_buffers_it_neither_allocates_nor_waits(self, cuda, case):
         named = _case(cuda, *case)
@@ -170,6 +170,16 @@ class TestOnAGPU:
             forget_plans()
             results.append([op(case[0])(**named) for _ in range(2)])
         assert_same_bits(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [True, False])
+@pytest.mark.parametrize("rows", [4, 8, 71])
+@pytest.mark.parametrize("depth", [16, 64, 128, 272])
+def test_padding_of_x_is_quantised_to_zeros(cuda, monkeypatch, hopper, rows, depth):
+    if not hopper:
+        monkeypatch.setattr(Device, "warp_groups", False)
+    assert_right(_case(cuda, "residual", rows, depth, 448))
 
 
 @pytest.mark.gpu

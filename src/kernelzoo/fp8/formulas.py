@@ -28,7 +28,11 @@ def fp8_bits(values, NATIVE: tl.constexpr):
 
 @triton.jit
 def requantized(values, inverse_scale, reciprocal, NATIVE: tl.constexpr):
-    """Q(values * inverse_scale / scale). PyTorch on a GPU divides by a number in this way too."""
+    """Q(values * inverse_scale / scale). PyTorch on a GPU divides by a number in this way too.
+
+    ptxas 12.8 miscompiles the conversion of four values that it can prove equal, such as padding.
+    So padding that gets used is masked by a run-time bound.
+    """
     scaled = values.to(tl.float32) * inverse_scale.to(tl.float32) * reciprocal
     return fp8_bits(scaled, NATIVE).to(tl.float8e4nv, bitcast=True)
 

@@ -7,7 +7,7 @@ program FOLDs the depth: it stacks that many stretches of each channel, and of e
 the blocks of the product whose stretches match. The programs of a CLUSTER split one tile's depth.
 """
 
-from ..runtime.exchange import open_inbox, own_share_of_sum
+from ..runtime.exchange import await_inboxes, open_inbox, own_share_of_sum
 from ..runtime.gluon import (
     async_copy,
     barrier,
@@ -16,9 +16,11 @@ from ..runtime.gluon import (
     hopper,
     jit,
     keep_allocated,
+    spare_memory,
     start_copy,
 )
 from ..runtime.overlap import await_inputs, keep_order, prefetch_rows, prefetch_span
+from ..runtime.pairs import widened
 from .formulas import hidden_values, output_values, requantized
 
 
@@ -45,16 +47,17 @@ def _pieces(
 ):
     """Return the pointers, mask and depths of each step, for COUNT rows of a matrix."""
     SLICE: gl.constexpr = STEPS * FOLD * STEP
-    VECTOR: gl.constexpr = 16 if ptr.dtype.element_ty.is_fp8() else 8
-    LANES: gl.constexpr = min(STEP // VECTOR, 32)
-    WARPS: gl.constexpr = min(COUNT * FOLD * LANES // 32, gl.num_warps())
+    VECTOR: gl.constexpr = 128 // ptr.dtype.element_ty.primitive_bitwidth
+    LANES: gl.constexpr = STEP // VECTOR
     LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, VECTOR], [32 // LANES, LANES], [WARPS, gl.num_warps() // WARPS], [1, 0]
+        [1, VECTOR], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
     )
     index = gl.arange(0, COUNT * FOLD, gl.SliceLayout(1, LAYOUT))[:, None]
     row = span[0] + index % COUNT
-    start = gl.program_id(0) % CLUSTER * SLICE + index // COUNT * STEP
+    start = gl.program_id(0) % CLUSTER * SLICE
     depth = start + gl.arange(0, STEP, gl.SliceLayout(0, LAYOUT))[None, :]
+    if FOLD > 1:
+        depth += index // COUNT * STEP
     pointers = ptr + row.to(gl.int64) * stride + depth
     pieces = ()
     for step in gl.static_range(0, SLICE, FOLD * STEP):
@@ -66,12 +69,12 @@ def _pieces(
 
 
 @jit
-def _buffers(pieces):
+def _buffers(ROWS: gl.constexpr, STEP: gl.constexpr, STEPS: gl.constexpr):
     """Separate allocations, or Gluon puts a barrier between the copies into them."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 8, 2)
     buffers = ()
-    for step in gl.static_range(len(pieces)):
-        buffers += (gl.allocate_shared_memory(gl.float8e4nv, pieces[step][0].shape, LAYOUT),)
+    for _ in gl.static_range(STEPS):
+        buffers += (gl.allocate_shared_memory(gl.float8e4nv, [ROWS, STEP], LAYOUT),)
     return buffers
 
 
@@ -83,6 +86,28 @@ def _start_copies(operands, FIRST: gl.constexpr, END: gl.constexpr):
             buffers, pieces = operands[i]
             start_copy(buffers[step], pieces[step][0], pieces[step][1])
         async_copy.commit_group()
+
+
+@jit
+def _in_pairs(ptr):
+    return ptr.to(gl.pointer_type(gl.int32), bitcast=True)
+
+
+@jit
+def _load_pairs(pieces, inverse_ptr, depth):
+    """Return x and its inverse scale for each step. `formulas` says why `depth` is no constant."""
+    loaded = ()
+    for step in gl.static_range(len(pieces)):
+        pointers, mask, column = pieces[step]
+        loaded += ((gl.load(pointers, mask, 0), gl.load(inverse_ptr + column, column < depth, 0)),)
+    return loaded
+
+
+@jit
+def _store_quantized(buffers, loaded, reciprocal, DTYPE: gl.constexpr):
+    for step in gl.static_range(len(buffers)):
+        x, inverse = widened(loaded[step][0], DTYPE), widened(loaded[step][1], DTYPE)
+        buffers[step].store(requantized(x, inverse, reciprocal, True))
 
 
 @jit
@@ -177,6 +202,7 @@ def fp8_up_resident(
     reciprocal,
     rows,
     tokens,
+    depth,
     x_stride,
     DEPTH: gl.constexpr,
     WIDTH: gl.constexpr,
@@ -206,11 +232,17 @@ def fp8_up_resident(
         if input_inverse_ptr is not None:
             prefetch_rows(input_inverse_ptr, 0, 1, DEPTH)
     weights = _pieces(weight_ptr, DEPTH, channel_span, CHANNELS, FOLD, 1, DEPTH, STEP, STEPS)
-    xs = _pieces(x_ptr, x_stride, token_span, TOKENS, FOLD, 1, DEPTH, STEP, STEPS)
+    if input_inverse_ptr is None:
+        xs = _pieces(x_ptr, x_stride, token_span, TOKENS, FOLD, 1, DEPTH, STEP, STEPS)
+    else:  # In pairs, since taking those apart on arrival would hold up the weights' copies.
+        pairs_ptr = _in_pairs(x_ptr)
+        xs = _pieces(
+            pairs_ptr, x_stride // 2, token_span, TOKENS, FOLD, 1, DEPTH // 2, STEP // 2, STEPS
+        )
     if SPARE_KIB > 0:
-        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        spare = gl.allocate_shared_memory(gl.int8, [SPARE_KIB, 1024], PLAIN)
-    weight_buffers, x_buffers = _buffers(weights), _buffers(xs)
+        spare = spare_memory(SPARE_KIB)
+    weight_buffers = _buffers(CHANNELS * FOLD, STEP, STEPS)
+    x_buffers = _buffers(TOKENS * FOLD, STEP, STEPS)
     SPREAD: gl.constexpr = _spread(CHANNELS, TOKENS, FOLD, gl.num_warps())
     token, channel, exists, mask = _results(
         token_span, channel_span, CHANNELS, TOKENS, gl.SliceLayout(0, SPREAD)
@@ -221,19 +253,13 @@ def fp8_up_resident(
     if input_inverse_ptr is None:
         _start_copies(((x_buffers, xs), (weight_buffers, weights)), 0, STEPS)
     else:
-        unscaled = ()
-        for step in gl.static_range(STEPS):
-            pointers, wanted, depth = xs[step]
-            input_inverse = gl.load(input_inverse_ptr + depth, depth < DEPTH, 0.0)
-            unscaled += ((gl.load(pointers, wanted, 0.0), input_inverse),)
+        loaded = _load_pairs(xs, _in_pairs(input_inverse_ptr), depth // 2)
         keep_order()
         _start_copies(((weight_buffers, weights),), 0, AHEAD)
-    bias, inverse = gl.load(bias_ptr + channel, exists), gl.load(inverse_ptr + channel, exists)
-    keep_order()
-    if input_inverse_ptr is not None:
-        for step in gl.static_range(STEPS):
-            x_buffers[step].store(requantized(*unscaled[step], input_reciprocal, True))
+        keep_order()
+        _store_quantized(x_buffers, loaded, input_reciprocal, x_ptr.dtype.element_ty)
         _start_copies(((weight_buffers, weights),), AHEAD, STEPS)
+    bias, inverse = gl.load(bias_ptr + channel, exists), gl.load(inverse_ptr + channel, exists)
     sums = _unfolded(_product(weight_buffers, x_buffers, RUN), FOLD, SPREAD)
     hidden = hidden_values(sums, alpha, bias, inverse, reciprocal, True)
     gl.store(hidden_ptr + token * WIDTH + channel, hidden, mask)
@@ -271,10 +297,13 @@ def fp8_down_resident(
     That is safe because the up projection lets it start only once all earlier kernels are complete.
     The early reads bypass L1, which is not known to be fresh before the wait.
     """
+    if CLUSTER > 1:
+        inbox = open_inbox(CHANNELS, TOKENS)
     token_span, channel_span = _tile(rows, tokens, WIDTH, CHANNELS, CLUSTER)
     weights = _pieces(weight_ptr, DEPTH, channel_span, CHANNELS, FOLD, CLUSTER, DEPTH, STEP, STEPS)
     hiddens = _pieces(hidden_ptr, DEPTH, token_span, TOKENS, FOLD, CLUSTER, DEPTH, STEP, STEPS)
-    weight_buffers, hidden_buffers = _buffers(weights), _buffers(hiddens)
+    weight_buffers = _buffers(CHANNELS * FOLD, STEP, STEPS)
+    hidden_buffers = _buffers(TOKENS * FOLD, STEP, STEPS)
     _start_copies(((weight_buffers, weights),), 0, STEPS)
     SHARE: gl.constexpr = CHANNELS // CLUSTER
     SPREAD: gl.constexpr = _spread(CHANNELS, TOKENS, FOLD, gl.num_warps())
@@ -291,12 +320,11 @@ def fp8_down_resident(
         gate = gl.to_tensor(1.0)
     else:
         gate = gl.load(gate_ptr + token * gate_stride + channel, mask, cache_modifier=".cg")
-    if CLUSTER > 1:
-        inbox = open_inbox(CHANNELS, TOKENS)
 
-    keep_order()
     await_inputs(OVERLAP)
     _start_copies(((hidden_buffers, hiddens),), 0, STEPS)
+    if CLUSTER > 1:
+        await_inboxes()
     product = _product(weight_buffers, hidden_buffers, RUN)
     if CLUSTER == 1:
         sums = _unfolded(product, FOLD, SPREAD)

@@ -20,6 +20,7 @@ def up(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Callab
         hopper_kernels.fp8_up_resident,
         (sizes.tiles(tile.tokens, tile.channels),),
         device,
+        depth=sizes.depth,
         AHEAD=min(tile.steps, ceil_div(_AHEAD_BYTES, tile.channels * tile.fold * tile.step)),
         SPARE_KIB=tile.spare_kib,
         **_arguments(tile, sizes),

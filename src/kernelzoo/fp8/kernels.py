@@ -51,6 +51,7 @@ def _product(
     weight_ptr,
     input_reciprocal,
     rows,
+    depth,
     x_stride,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -80,7 +81,7 @@ def _product(
     for start in tl.range(0, DEPTH, FOLD * STEP, num_stages=STAGES):
         x = _load_step(xs, start, DEPTH, FOLD * STEP)
         if input_inverse_ptr is not None:
-            inverse = tl.load(input_inverse_ptr + start + xs[1], xs[1] < DEPTH - start, 0.0)
+            inverse = tl.load(input_inverse_ptr + start + xs[1], xs[1] < depth - start, 0.0)
             x = requantized(x, inverse, input_reciprocal, NATIVE)
         weight = _load_step(weights, start, DEPTH, FOLD * STEP)
         running = tl.dot(weight, x.T, running)
@@ -108,6 +109,7 @@ def fp8_up_streamed(
     input_reciprocal,
     reciprocal,
     rows,
+    depth,
     x_stride,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -121,13 +123,14 @@ def fp8_up_streamed(
     NATIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Given an inverse scale for x, it quantises x as it reads it."""
+    """Given an inverse scale for x, it quantises x as it reads it. `depth` is DEPTH again."""
     sums, channel, token = _product(
         x_ptr,
         input_inverse_ptr,
         weight_ptr,
         input_reciprocal,
         rows,
+        depth,
         x_stride,
         DEPTH,
         WIDTH,
@@ -157,6 +160,7 @@ def fp8_down_streamed(
     out_ptr,
     alpha,
     rows,
+    depth,
     gate_stride,
     residual_stride,
     out_stride,
@@ -178,6 +182,7 @@ def fp8_down_streamed(
         weight_ptr,
         None,
         rows,
+        depth,
         DEPTH,
         DEPTH,
         WIDTH,

@@ -43,9 +43,10 @@ def block(device: Device, example: Block, again: Again) -> Callable[..., Tensor]
         x, up_weight, up_bias, inverse, down_weight, down_bias, residual, gate = arguments[:8]
         input_inverse, out, quantized, hidden, scales = arguments[8:]
         addresses = x.data_ptr() | up_weight.data_ptr() | down_weight.data_ptr()
-        if (addresses | (0 if hidden is None else hidden.data_ptr())) % UNIT or (
-            quantized is not None and quantized.data_ptr() % UNIT
-        ):
+        for optional in (input_inverse, quantized, hidden):
+            if optional is not None:
+                addresses |= optional.data_ptr()
+        if addresses % UNIT:
             return _on_copies(again, _misaligned(Block(*arguments[:-1])), *arguments)
         up_alpha, down_alpha, input_scale, hidden_scale = scales
         if hidden is None:
@@ -82,9 +83,9 @@ def _unreadable(example: Block) -> list[str]:
 
 
 def _misaligned(block: Block) -> list[str]:
-    matrices = ("x", "up_weight", "down_weight", "input_scratch", "hidden_scratch")
+    wide = ("x", "up_weight", "down_weight", "up_inverse_scale", "input_scratch", "hidden_scratch")
     named = block._asdict()
-    return [name for name in matrices if named[name] is not None and named[name].data_ptr() % UNIT]
+    return [name for name in wide if named[name] is not None and named[name].data_ptr() % UNIT]
 
 
 def _on_copies(again: Again, names: list[str], *arguments: Any) -> Tensor:
@@ -164,6 +165,7 @@ def _streamed(
         device,
         warps=tile.warps,
         rows=sizes.rows,
+        depth=sizes.depth,
         DEPTH=sizes.depth,
         WIDTH=sizes.width,
         CHANNELS=tile.channels,

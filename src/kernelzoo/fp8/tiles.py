@@ -42,6 +42,9 @@ class Resident:
     spare_kib: int = 0
     """Shared memory that only serves to keep a second program off the multiprocessor."""
 
+    def programs(self, sizes: Product) -> int:
+        return sizes.tiles(self.tokens, self.channels) * self.cluster
+
     @property
     def depth(self) -> int:
         return self.steps * self.fold * self.step
@@ -89,21 +92,23 @@ def block(device: Device, up: Product, down: Product, x_bytes: int) -> Tiles:
             _streamed(device, up, fuses), _streamed(device, down), x_bytes > 1 and not fuses
         )
     fused = _resident_up(device, up, quantizing=True) if x_bytes == 2 else None
-    first, second = fused or _resident_up(device, up, False), _resident_down(device, down)
-    if fused and second:
-        first = _one_to_a_multiprocessor(device, fused, up, second, down)
+    first = fused or _resident_up(device, up, quantizing=False)
+    # Programs start where there is most room, and two that quantise side by side hold up the rest.
+    # With over half of the shared memory, each has a multiprocessor to itself.
+    wanted = max(
+        first.shared_bytes if first else 0, device.shared_bytes // 2 + 2048 if fused else 0
+    )
+    second = _resident_down(device, down, room=device.shared_bytes - wanted)
+    if fused and second and wanted + second.shared_bytes <= device.shared_bytes:
+        crowded = fused.programs(up) + second.programs(down) > device.multiprocessors
+        first = replace(fused, spare_kib=crowded * ceil_div(wanted - fused.shared_bytes, 1024))
     return Tiles(
         first or _streamed(device, up), second or _streamed(device, down), x_bytes > 1 and not fused
     )
 
 
-def _residents(
-    device: Device, sizes: Product, shapes: list[tuple[int, int]]
-) -> Iterator[tuple[Resident, bool]]:
-    """Yield the tiles that run in one wave, and whether each crowds the other kernel.
-
-    The two kernels overlap. While each takes half the multiprocessors, none runs two programs.
-    """
+def _residents(device: Device, sizes: Product, shapes: list[tuple[int, int]]) -> Iterator[Resident]:
+    """Yield the tiles that run in one wave. Each of `shapes` is the channels and the cluster."""
     for (channels, cluster), tokens in product(shapes, (1, 2, 4, 8, 16, 32, 64)):
         fold = max(1, 64 // channels)
         programs = sizes.tiles(tokens, channels) * cluster
@@ -114,53 +119,45 @@ def _residents(
         warps = channels * fold // 16
         tile = Resident(channels, tokens, fold, cluster, step, lines * 128 // step, warps)
         if tile.shared_bytes <= device.shared_bytes:
-            yield tile, 2 * programs > device.multiprocessors
+            yield tile
+
+
+def _crowds(device: Device, tile: Resident, sizes: Product) -> bool:
+    """The two kernels overlap. While each takes half the multiprocessors, none runs two programs."""
+    return 2 * tile.programs(sizes) > device.multiprocessors
 
 
 def _resident_up(device: Device, sizes: Product, quantizing: bool) -> Resident | None:
-    """Its time goes on each program's operands, none of which can be read before the wait."""
-    token_cost, crowding = (5, 1.35) if quantizing else (1, 1.55)
-    costs = {
-        tile: (tile.channels + token_cost * tile.tokens) * (crowding if crowds else 1)
-        for tile, crowds in _residents(device, sizes, [(128, 1), (64, 1), (32, 1)])
+    def cost(tile: Resident) -> float:
+        """As the KiB that a program could load in the time."""
+        token_cost, crowding = (5, 24) if quantizing else (1, 64)
+        operands = (tile.channels + token_cost * tile.tokens) * tile.depth / 1024
+        return operands + crowding * _crowds(device, tile, sizes)
+
+    candidates = [
+        tile
+        for tile in _residents(device, sizes, [(128, 1), (64, 1), (32, 1)])
         if not quantizing or tile.depth <= 512 or tile.tokens * tile.depth <= 16 << 10
-    }
-    best = min(costs, key=costs.__getitem__, default=None)
+    ]
+    best = min(candidates, key=cost, default=None)
     if best and quantizing and best.tokens * best.depth >= 16 << 10 and best.tokens >= 16:
         return replace(best, warps=8)  # Or x would not fit in the registers.
     return best
 
 
-def _resident_down(device: Device, sizes: Product) -> Resident | None:
-    """Its weights arrive while the up projection runs, so they count for less."""
-    shapes = [
-        (64, 1),
-        (32, 1),
-        (16, 1),
-        (8, 1),
-        *([(64, 2), (64, 4)] if sizes.depth > 2048 else []),
-    ]
+def _resident_down(device: Device, sizes: Product, room: int) -> Resident | None:
+    """`room` is the shared memory that is left beside a program of the up projection."""
 
-    def cost(tile: Resident, crowds: bool) -> float:
-        operands = (max(tile.tokens, 8) + 0.55 * tile.channels + tile.fold / 2) * tile.depth
-        if tile.cluster == 1:
-            return operands * (1.2 if crowds else 1)
-        return (operands + 12 * tile.channels * tile.tokens) * (1.5 if crowds else 1)
+    def cost(tile: Resident) -> float:
+        # The weights arrive while the up projection runs, so they count for less.
+        operands = (max(tile.tokens, 8) + 0.3 * tile.channels + tile.fold / 2) * tile.depth / 1024
+        exchange = 20 + 12 * tile.channels * tile.tokens / 1024 if tile.cluster > 1 else 0
+        return (
+            operands + exchange + 32 * (_crowds(device, tile, sizes) + (tile.shared_bytes > room))
+        )
 
-    costs = {tile: cost(tile, crowds) for tile, crowds in _residents(device, sizes, shapes)}
-    return min(costs, key=costs.__getitem__, default=None)
-
-
-def _one_to_a_multiprocessor(
-    device: Device, first: Resident, up: Product, second: Resident, down: Product
-) -> Resident:
-    """Programs start where there is most room. Two that quantise side by side hold up the rest."""
-    programs = up.tiles(first.tokens, first.channels)
-    programs += down.tiles(second.tokens, second.channels) * second.cluster
-    over_half = device.shared_bytes // 2 + 2048
-    if programs <= device.multiprocessors or over_half + second.shared_bytes > device.shared_bytes:
-        return first
-    return replace(first, spare_kib=max(0, ceil_div(over_half - first.shared_bytes, 1024)))
+    shapes = [(64, 1), (32, 1), (16, 1), (8, 1), (64, 2), (64, 4)]
+    return min(_residents(device, sizes, shapes), key=cost, default=None)
 
 
 _LARGEST_FIRST = (
@@ -184,7 +181,7 @@ def _streamed(device: Device, sizes: Product, quantizing: bool = False) -> Strea
     tile = replace(tile, tokens=min(tile.tokens, max(tokens, 16 // tile.fold)))
     if tile.tokens == 128 and sizes.depth <= 2 * _RUN_DEPTH and count > device.multiprocessors:
         # With one sum, two programs fit, and each multiplies while the other finishes its tile.
-        tile = replace(tile, stages=3, warps=4 if device.capability == 90 else 8)
+        tile = replace(tile, stages=3)
     elif sizes.depth > _RUN_DEPTH * tile.fold:
         tile = replace(tile, run=_RUN_DEPTH // tile.step)
     token_bytes = 4 if quantizing else 1  # A value and its inverse scale.

@@ -16,7 +16,7 @@ def inbox_bytes(rows: int, columns: int) -> int:
 
 @jit
 def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    """Return the inbox's address, once every program of the cluster is ready to receive."""
+    """Tell the cluster that this program is ready to receive, and return its inbox's address."""
     return gl.inline_asm_elementwise(
         """{
         .reg .pred first;
@@ -31,7 +31,6 @@ def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
         @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [barrier], $1;
         fence.mbarrier_init.release.cluster;
         barrier.cluster.arrive.relaxed.aligned;
-        barrier.cluster.wait.aligned;
         sub.u32 $0, barrier, $1;
         }""",
         "=r,r,r",
@@ -40,6 +39,12 @@ def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
         False,
         1,
     )
+
+
+@jit
+def await_inboxes():
+    """Wait until all the cluster's inboxes are open."""
+    gl.inline_asm_elementwise("barrier.cluster.wait.aligned;", "=r", [], gl.int32, False, 1)
 
 
 @jit

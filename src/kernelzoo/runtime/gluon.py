@@ -19,6 +19,7 @@ __all__ = [
     "barrier",
     "keep_allocated",
     "reshaped",
+    "spare_memory",
     "start_copy",
     "start_load",
     "start_store",
@@ -42,6 +43,11 @@ def reshaped(buffers, SHAPE: gl.constexpr):
 
 
 @jit
+def spare_memory(KIB: gl.constexpr):
+    """Allocate shared memory for no other reason than to occupy it, until `keep_allocated`."""
+    return gl.allocate_shared_memory(gl.int8, [KIB, 1024], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@jit
 def keep_allocated(buffer):
-    """Hold shared memory up to this point, although nothing uses it."""
     buffer._keep_alive()

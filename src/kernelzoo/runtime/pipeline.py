@@ -12,6 +12,7 @@ A `ring` is (x buffers, weight buffers, filled barriers, emptied barriers), and 
 """
 
 from .gluon import barrier, gl, hopper, jit, mbarrier, start_load, tma
+from .pairs import packed, widened
 
 GROUP_ROWS = gl.constexpr(64)
 STEP = gl.constexpr(64)
@@ -136,35 +137,9 @@ def _split_columns(tile, PARTS: gl.constexpr):
 
 
 @jit
-def _packed(sums, DTYPE: gl.constexpr):
-    """Round pairs of columns into int32. As 16-bit values, ptxas would give each a register."""
-    ROUND: gl.constexpr = (
-        "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    )
-    even, odd = sums.reshape((sums.shape[0], sums.shape[1] // 2, 2)).split()
-    return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, False, 1)
-
-
-@jit
 def unpacked(part, DTYPE: gl.constexpr):
     """Return a part's rounded values in fp32."""
-    # ptxas would move a plain `mov` of the two halves up to where they were packed. Hence the swap.
-    WIDEN: gl.constexpr = (
-        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-        if gl.bfloat16 == DTYPE
-        else """{
-        .reg .b16 low, high;
-        .reg .b32 swapped;
-        prmt.b32 swapped, $2, $2, 0x1032;
-        mov.b32 {high, low}, swapped;
-        cvt.f32.f16 $0, low;
-        cvt.f32.f16 $1, high;
-        }"""
-    )
-    even, odd = gl.inline_asm_elementwise(
-        WIDEN, "=r,=r,r", [part], (gl.float32, gl.float32), False, 1
-    )
-    values = gl.join(even, odd).reshape((part.shape[0], 2 * part.shape[1]))
+    values = widened(part, DTYPE)
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, values.shape[1], 16])
     return gl.convert_layout(values, LAYOUT, assert_trivial=True)
 
@@ -199,7 +174,7 @@ def _work(
     sums = hopper.warpgroup_mma_wait(0, [sums])
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
         _release(ring, stage, True)
-        parts = _split_columns(_packed(sums, ring[0].dtype), WEIGHTS * PARTS)
+        parts = _split_columns(packed(sums, ring[0].dtype), WEIGHTS * PARTS)
         steps = gl.where(tile + gl.num_programs(0) < tile_count(grid), STEPS, 0)
         step = 0
         for part in range(PARTS):
