@@ -11,6 +11,7 @@ from ..runtime.layout import row_count
 FP8 = torch.float8_e4m3fn
 UNIT = 16
 """Widths are multiples of this: the bytes in one load."""
+BUFFERS = ("out", "input_scratch", "hidden_scratch")
 
 # Within these bounds a scale and its reciprocal are both normal fp32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126

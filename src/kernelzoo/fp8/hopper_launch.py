@@ -1,6 +1,5 @@
 """Bound launches of `hopper_kernels`."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..runtime.cluster import ClusterLaunch
@@ -15,7 +14,7 @@ from .tiles import Product, Resident
 _AHEAD_BYTES = 32 << 10
 
 
-def up(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Callable[..., None]:
+def up(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Launch:
     return Launch(
         hopper_kernels.fp8_up_resident,
         (sizes.tiles(tile.tokens, tile.channels),),
@@ -25,16 +24,16 @@ def up(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Callab
         SPARE_KIB=tile.spare_kib,
         **_arguments(tile, sizes),
         **strides,
-    ).run
+    )
 
 
-def down(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Callable[..., None]:
+def down(device: Device, tile: Resident, sizes: Product, **strides: Any) -> Launch:
     kernel, grid = hopper_kernels.fp8_down_resident, (sizes.tiles(tile.tokens, tile.channels),)
     arguments = _arguments(tile, sizes) | strides | {"CLUSTER": tile.cluster}
     if tile.cluster == 1:
-        return Launch(kernel, grid, device, **arguments).run
+        return Launch(kernel, grid, device, **arguments)
     inbox = inbox_bytes(tile.channels, tile.tokens)
-    return ClusterLaunch(kernel, grid, device, inbox, **arguments).run
+    return ClusterLaunch(kernel, grid, device, inbox, **arguments)
 
 
 def _arguments(tile: Resident, sizes: Product) -> dict[str, Any]:

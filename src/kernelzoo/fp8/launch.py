@@ -12,54 +12,57 @@ from torch import Tensor
 
 from ..runtime import layout
 from ..runtime.device import Device
-from ..runtime.launcher import Launch
+from ..runtime.dispatch import empty
+from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div
 from . import kernels, tiles
-from .arguments import UNIT, Block, Scales
+from .arguments import BUFFERS, FP8, UNIT, Block, Scales
 from .tiles import Product, Resident, Streamed
 
-Run = Callable[..., None]
 Again = Callable[[Block, Scales], Tensor]
 
 _INPUT_RUNS = 128
+_NUMBERS = ("up_alpha", "down_alpha", "input_reciprocal", "hidden_reciprocal")
+_READ_IN_16_BYTES = ("x", "up_weight", "down_weight", "up_inverse_scale", *BUFFERS[1:])
 
 
-def block(device: Device, example: Block, again: Again) -> Callable[..., Tensor]:
-    """Return a function of a `Block`'s fields and the scales. `again` runs a block of copies."""
+def block(device: Device, named: dict[str, Tensor], again: Again) -> Callable[..., Tensor]:
+    """Return a function of such tensors, in this order, and the scales.
+
+    `again` runs a block that has copies in place of the tensors that kernels cannot read.
+    """
+    example = Block(**named)
     if device.index is not None and not device.fp8:
         raise RuntimeError(
             "the FP8 blocks need a GPU of compute capability 8.9 or later; "
             f"{example.x.device} has {device.capability / 10}"
         )
+    on_copies = partial(_on_copies, again, tuple(named))
     if unreadable := _unreadable(example):
-        return partial(_on_copies, again, unreadable)
+        return partial(on_copies, unreadable)
     (width, depth), rows = example.up_weight.shape, layout.row_count(example.x)
-    out_shape = example.out_shape
-    quantize, up, down = _launches(device, example)
-    like_residual = example.residual.shape == out_shape and example.residual.is_contiguous()
-    new_out = torch.empty_like if like_residual else lambda t: t.new_empty(out_shape)
+    up, down = Product(rows, depth, width), Product(rows, width, example.out_shape[-1])
+    chosen = tiles.block(device, up, down, example.x.element_size())
+    buffers = {"out": (example.out_shape, example.residual.dtype)}
+    buffers["hidden_scratch"] = ((rows, width), FP8)
+    if chosen.quantizes_first:
+        buffers["input_scratch"] = ((rows, depth), FP8)
+    missing = {n: empty(*form, example.x.device) for n, form in buffers.items() if n not in named}
+    names, allocators = [*named, *missing], tuple(missing.values())
+    chain = Chain([*names, *_NUMBERS], _steps(device, example, chosen, up, down))
+    out = names.index("out")
 
     def run(*arguments: Any) -> Tensor:
-        x, up_weight, up_bias, inverse, down_weight, down_bias, residual, gate = arguments[:8]
-        input_inverse, out, quantized, hidden, scales = arguments[8:]
-        addresses = x.data_ptr() | up_weight.data_ptr() | down_weight.data_ptr()
-        for optional in (input_inverse, quantized, hidden):
-            if optional is not None:
-                addresses |= optional.data_ptr()
-        if addresses % UNIT:
-            return _on_copies(again, _misaligned(Block(*arguments[:-1])), *arguments)
-        up_alpha, down_alpha, input_scale, hidden_scale = scales
-        if hidden is None:
-            hidden = up_weight.new_empty((rows, width))
-        result: Tensor = new_out(residual) if out is None else out
-        if quantize:
-            if quantized is None:
-                quantized = up_weight.new_empty((rows, depth))
-            quantize(x, input_inverse, quantized, numbers=(1 / input_scale,))
-            x, input_inverse = quantized, None
-        numbers = (up_alpha, 1 / input_scale, 1 / hidden_scale)
-        up(x, input_inverse, up_weight, up_bias, inverse, hidden, numbers=numbers)
-        down(hidden, down_weight, down_bias, gate, residual, result, numbers=(down_alpha,))
+        *tensors, (up_alpha, down_alpha, input_scale, hidden_scale) = arguments
+        for allocate in allocators:
+            tensors.append(allocate())
+        numbers = (up_alpha, down_alpha, 1 / input_scale, 1 / hidden_scale)
+        if not chain.run_directly(tensors, numbers):
+            pairs = zip(names, tensors, strict=True)
+            if misaligned := [n for n, t in pairs if n in _READ_IN_16_BYTES and t.data_ptr() % 16]:
+                return on_copies(misaligned, *arguments)
+            chain.run(tensors, numbers)
+        result: Tensor = tensors[out]
         return result
 
     return run
@@ -82,63 +85,58 @@ def _unreadable(example: Block) -> list[str]:
     return [name for name, t in named if t is not None and t.numel() and not readable(name, t)]
 
 
-def _misaligned(block: Block) -> list[str]:
-    wide = ("x", "up_weight", "down_weight", "up_inverse_scale", "input_scratch", "hidden_scratch")
-    named = block._asdict()
-    return [name for name in wide if named[name] is not None and named[name].data_ptr() % UNIT]
-
-
-def _on_copies(again: Again, names: list[str], *arguments: Any) -> Tensor:
-    """Copy the named operands, and do without the named buffers."""
-    given = Block(*arguments[:-1])
-    copies: dict[str, Any] = {}
-    for name in names:
+def _on_copies(again: Again, names: tuple[str, ...], unfit: list[str], *arguments: Any) -> Tensor:
+    """Copy the operands that are `unfit`, and do without such buffers."""
+    given = Block(**dict(zip(names, arguments, strict=False)))
+    copies: dict[str, Any] = dict.fromkeys(unfit)
+    for name in copies.keys() - BUFFERS:
         tensor = getattr(given, name)
         if name in ("gate", "residual"):
             tensor = tensor.expand(given.out_shape)
-        buffer = name in ("out", "input_scratch", "hidden_scratch")
-        copies[name] = None if buffer else tensor.clone(memory_format=torch.contiguous_format)
+        copies[name] = tensor.clone(memory_format=torch.contiguous_format)
     result = again(given._replace(**copies), arguments[-1])
     return result if given.out is None or given.out is result else given.out.copy_(result)
 
 
-def _launches(device: Device, example: Block) -> tuple[Run | None, Run, Run]:
-    (width, depth), rows = example.up_weight.shape, layout.row_count(example.x)
-    up, down = Product(rows, depth, width), Product(rows, width, example.out_shape[-1])
-    chosen = tiles.block(device, up, down, example.x.element_size())
-    x_stride = layout.dense_row_stride(example.x)
-    strides = {
-        f"{name}_stride": _stride(getattr(example, name), example.out_shape)
-        for name in ("gate", "residual", "out")
-    }
-    return (
-        _input(device, rows, depth, x_stride) if chosen.quantizes_first else None,
-        _up(device, chosen.up, up, x_stride=depth if chosen.quantizes_first else x_stride),
-        _down(device, chosen.down, down, **strides),
+def _steps(
+    device: Device, example: Block, chosen: tiles.Tiles, up: Product, down: Product
+) -> list[tuple[Launch, tuple[str, ...]]]:
+    """Return each launch that has any programs, with the names of its leading arguments."""
+    steps: list[tuple[Launch, tuple[str, ...]]] = []
+    x, x_stride = ("x", "up_inverse_scale"), layout.dense_row_stride(example.x)
+    if chosen.quantizes_first:
+        if up.rows * up.depth:
+            steps.append((_input(device, up, x_stride), (*x, "input_scratch", "input_reciprocal")))
+        x, x_stride = ("input_scratch", "nothing"), up.depth
+    if up.rows * up.width:
+        tensors = (*x, "up_weight", "up_bias", "down_inverse_scale", "hidden_scratch")
+        launch = _up(device, chosen.up, up, x_stride=x_stride)
+        steps.append((launch, (*tensors, "up_alpha", "input_reciprocal", "hidden_reciprocal")))
+    if down.rows * down.width:
+        by_rows = ("gate", "residual", "out")
+        strides = {f"{n}_stride": _stride(getattr(example, n), example.out_shape) for n in by_rows}
+        launch = _down(device, chosen.down, down, **strides)
+        steps.append(
+            (launch, ("hidden_scratch", "down_weight", "down_bias", *by_rows, "down_alpha"))
+        )
+    return steps
+
+
+def _input(device: Device, sizes: Product, stride: int) -> Launch:
+    return Launch(
+        kernels.fp8_input,
+        (ceil_div(sizes.rows * sizes.depth, UNIT * _INPUT_RUNS),),
+        device,
+        warps=4,
+        rows=sizes.rows,
+        x_stride=stride,
+        WIDTH=sizes.depth,
+        BLOCK=_INPUT_RUNS,
+        NATIVE=device.fp8,
     )
 
 
-def _nothing(*tensors: object, numbers: object) -> None:
-    """Stands for a launch without programs."""
-
-
-def _input(device: Device, rows: int, width: int, stride: int) -> Run:
-    if rows * width == 0:
-        return _nothing
-    return Launch(
-        kernels.fp8_input,
-        (ceil_div(rows * width, UNIT * _INPUT_RUNS),),
-        device,
-        warps=4,
-        rows=rows,
-        x_stride=stride,
-        WIDTH=width,
-        BLOCK=_INPUT_RUNS,
-        NATIVE=device.fp8,
-    ).run
-
-
-def _up(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Run:
+def _up(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_up_streamed, device, tile, sizes, **strides)
     from . import hopper_launch
@@ -146,7 +144,7 @@ def _up(device: Device, tile: Resident | Streamed, sizes: Product, **strides: ob
     return hopper_launch.up(device, tile, sizes, **strides)
 
 
-def _down(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Run:
+def _down(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_down_streamed, device, tile, sizes, **strides)
     from . import hopper_launch
@@ -156,12 +154,10 @@ def _down(device: Device, tile: Resident | Streamed, sizes: Product, **strides: 
 
 def _streamed(
     kernel: object, device: Device, tile: Streamed, sizes: Product, **strides: object
-) -> Run:
-    if not (programs := sizes.tiles(tile.tokens, tile.channels)):
-        return _nothing
+) -> Launch:
     return Launch(
         kernel,
-        (programs,),
+        (sizes.tiles(tile.tokens, tile.channels),),
         device,
         warps=tile.warps,
         rows=sizes.rows,
@@ -177,4 +173,4 @@ def _streamed(
         PREFETCH=tile.prefetch,
         NATIVE=device.fp8,
         **strides,
-    ).run
+    )

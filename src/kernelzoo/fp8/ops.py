@@ -1,7 +1,7 @@
 """`fp8_ffn_gated` and `fp8_ffn_residual`, with their custom op."""
 
 from collections.abc import Callable
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from ..runtime.dispatch import NAMESPACE, is_eager
 from ..runtime.in_place import guard_writes
 from ..runtime.plans import Planned
 from . import launch, portable
-from .arguments import FP8, Block, Scales, checked_block, checked_scales
+from .arguments import BUFFERS, FP8, Block, Scales, checked_block, checked_scales
 
 _GATED = (*Block._fields[:7], "gate")
 _RESIDUAL = (*Block._fields[:7], "up_inverse_scale")
-_BUFFERS = ("out", "input_scratch", "hidden_scratch")
 # x has been read before `out` is written, and the others are read where it is written.
 _MAY_BE_OUT = (("out", "x"), ("out", "gate"), ("out", "residual"))
 
@@ -48,7 +47,9 @@ def fp8_ffn_gated(
         _GATED,
         (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual, gate),
         checked_scales(up_alpha, down_alpha, 1.0, hidden_scale),
-        (out, None, hidden_scratch),
+        out,
+        None,
+        hidden_scratch,
     )
 
 
@@ -84,7 +85,9 @@ def fp8_ffn_residual(
         _RESIDUAL,
         (*shared, up_inverse_scale),
         checked_scales(up_alpha, down_alpha, input_scale, hidden_scale),
-        (out, input_scratch, hidden_scratch),
+        out,
+        input_scratch,
+        hidden_scratch,
     )
 
 
@@ -92,17 +95,23 @@ def _call(
     names: tuple[str, ...],
     tensors: tuple[Tensor, ...],
     scales: Scales,
-    buffers: tuple[Tensor | None, ...],
+    out: Tensor | None,
+    input_scratch: Tensor | None,
+    hidden_scratch: Tensor | None,
 ) -> Tensor:
-    for name, buffer in zip(_BUFFERS, buffers, strict=True):
-        if buffer is not None:
-            names, tensors = (name, *names), (buffer, *tensors)
+    if out is not None:
+        names, tensors = ("out", *names), (out, *tensors)
+    if input_scratch is not None:
+        names, tensors = ("input_scratch", *names), (input_scratch, *tensors)
+    if hidden_scratch is not None:
+        names, tensors = ("hidden_scratch", *names), (hidden_scratch, *tensors)
     eager = is_eager(*tensors)
     if not eager:
         block = checked_block(dict(zip(names, tensors, strict=True)))
     if torch.is_grad_enabled():
-        for name, tensor in zip(names, tensors, strict=True):
+        for tensor in tensors:
             if tensor.requires_grad:
+                name = next(n for n, t in zip(names, tensors, strict=True) if t is tensor)
                 raise ValueError(
                     f"{name} requires grad, but the FP8 blocks are for inference and have no "
                     "backward; expected a call under torch.no_grad() or torch.inference_mode()"
@@ -111,22 +120,20 @@ def _call(
         return _plan.run(tensors, names, values=(scales,))
     # A compiler plans its own buffers.
     result: Tensor = _ffn_op(*_viewed(block[:9], FP8, torch.uint8), *scales)
-    return result if block.out is None else block.out.copy_(result)
+    return result if out is None else out.copy_(result)
 
 
 @Planned
 def _plan(tensors: tuple[Tensor, ...], names: tuple[str, ...]) -> Callable[..., Tensor]:
     """The buffers that were given come first. The plan takes the scales after the tensors."""
     named = dict(zip(names, tensors, strict=True))
-    block = checked_block(named)
-    device = describe(block.x.device)
-    fill = portable.block if device is None else launch.block(device, block, _call_again)
-    in_order = itemgetter(*[names.index(n) if n in names else -1 for n in Block._fields], -2)
-
-    def run(*arguments: Any) -> Tensor:
-        return fill(*in_order((*arguments, None)))
-
-    written = {name: named.pop(name) for name in names if name in _BUFFERS}
+    device = describe(checked_block(named).x.device)
+    run: Callable[..., Tensor] = (
+        partial(portable.block, names)
+        if device is None
+        else launch.block(device, named, _call_again)
+    )
+    written = {name: named.pop(name) for name in names if name in BUFFERS}
     if not written:
         return run
     return guard_writes(run, written=written, read=named, may_coincide=_MAY_BE_OUT)

@@ -21,9 +21,10 @@ def _projected(x: Tensor, weight: Tensor, alpha: float, bias: Tensor) -> Tensor:
     return sums.float() * alpha + bias.float()
 
 
-def block(*arguments: Any) -> Tensor:
-    """Takes a `Block`'s fields, and the scales."""
-    block, (up_alpha, down_alpha, input_scale, hidden_scale) = Block(*arguments[:-1]), arguments[-1]
+def block(names: tuple[str, ...], *arguments: Any) -> Tensor:
+    """Takes the tensors of these names, and then the scales."""
+    *tensors, (up_alpha, down_alpha, input_scale, hidden_scale) = arguments
+    block = Block(**dict(zip(names, tensors, strict=True)))
     x = block.x
     if block.up_inverse_scale is not None:
         x = _quantized(x.float() * block.up_inverse_scale.float() / input_scale)

@@ -123,7 +123,7 @@ def _residents(device: Device, sizes: Product, shapes: list[tuple[int, int]]) ->
 
 
 def _crowds(device: Device, tile: Resident, sizes: Product) -> bool:
-    """The two kernels overlap. While each takes half the multiprocessors, none runs two programs."""
+    """The kernels overlap. While each takes half the multiprocessors, none runs two programs."""
     return 2 * tile.programs(sizes) > device.multiprocessors
 
 

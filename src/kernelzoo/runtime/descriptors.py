@@ -62,7 +62,7 @@ class DescribedLaunch(Launch):
         super().__init__(kernel, grid, device, **arguments)
         self._matrices = matrices
 
-    def run(self, *tensors: Any) -> None:  # type: ignore[override]
+    def run(self, *tensors: Any) -> None:
         if direct := self._direct_route():
             encoded: list[object] = []
             for encode, describe, t in zip(direct.encoders, self._matrices, tensors, strict=True):

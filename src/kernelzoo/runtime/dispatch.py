@@ -10,7 +10,7 @@ from operator import is_, itemgetter
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
+from torch._C._dynamo import guards
 from torch.compiler import is_compiling
 
 NAMESPACE = __name__.split(".")[-3]
@@ -57,8 +57,22 @@ def matcher(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
         return test and (lambda *t: all(map(is_, t, repeated(t))) and test(*distinct(t)))
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]
-    matches = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    matches = guard.check
     return matches if matches(*tensors) else None
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+    """Return a function that allocates such a tensor. It skips the dispatcher, as Inductor does."""
+    strides, index = torch.empty(shape, device="meta").stride(), device.index
+    on_current_device = guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+    def allocate() -> Any:
+        if index is not None and current_device() == index:
+            return on_current_device(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
 
 
 def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

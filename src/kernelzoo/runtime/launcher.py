@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,13 +11,15 @@ from .device import Device
 from .dispatch import current_device, current_stream
 from .triton_internals import DirectLaunch, direct_launch
 
+_address = torch.Tensor.data_ptr
+
 
 class Launch:
     """A Triton kernel bound to a grid, a device and all of its non-pointer arguments.
 
     The kernel lists its pointers first. Calls pass those alone, with the same dtypes (or None)
     each time; a plan guarantees that. Trailing pointers that are always None can be bound too.
-    Floats that change between calls come right after the pointers, and are passed as `numbers`.
+    In a `Chain`, floats that change between calls may follow the pointers.
 
     A kernel with an `OVERLAP` parameter is launched to overlap the kernel before it where the
     device can, and must call `await_inputs` before it touches memory.
@@ -35,15 +38,15 @@ class Launch:
         self._others = tuple(arguments[name] for name in kernel.arg_names[-len(arguments) :])
         self._direct: DirectLaunch | None = None
 
-    def run(self, *tensors: torch.Tensor | None, numbers: tuple[float, ...] = ()) -> None:
+    def run(self, *tensors: torch.Tensor | None) -> None:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
         aligned = gcd(16, *addresses) == 16
         if aligned and (direct := self._direct_route()):
-            self._launch_directly(direct, (*addresses, *numbers))
+            self._launch_directly(direct, addresses)
         else:
-            self._launch_publicly(tensors + numbers, aligned)
+            self._launch_publicly(tensors, aligned)
 
     def _direct_route(self) -> DirectLaunch | None:
         return self._direct if self._direct and current_device() == self._index else None
@@ -56,3 +59,39 @@ class Launch:
             compiled = self._kernel[self._grid](*leading, *self._others, **self._options)
         if aligned and self._index >= 0 and compiled is not None and not self._direct:
             self._direct = direct_launch(compiled, self._grid)
+
+
+class Chain:
+    """Launches in a row that share many tensors, at less host cost than running each.
+
+    A call's tensors and numbers have `names`. Each step names its leading arguments, and gets None
+    for a name that is not among them.
+    """
+
+    def __init__(self, names: Sequence[str], steps: Sequence[tuple[Launch, Sequence[str]]]) -> None:
+        self._steps = [
+            (launch, itemgetter(*[names.index(n) if n in names else -1 for n in wanted]))
+            for launch, wanted in steps
+        ]
+        self._direct: list[tuple[Any, ...]] = []
+        self._index = steps[0][0]._index if steps else -1
+
+    def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
+        arguments = (*tensors, *numbers, None)
+        for launch, pick in self._steps:
+            leading = pick(arguments)
+            aligned = gcd(16, *[t.data_ptr() for t in leading if isinstance(t, torch.Tensor)]) == 16
+            launch._launch_publicly(leading, aligned)
+        direct = [(*s._direct[:2], pick, s._others) for s, pick in self._steps if s._direct]
+        if len(direct) == len(self._steps):
+            self._direct = direct
+
+    def run_directly(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> bool:
+        """Return False, with nothing launched, where the call has to go through `run`."""
+        addresses = [*map(_address, tensors)]
+        if not (self._direct and gcd(16, *addresses) == 16 and current_device() == self._index):
+            return False
+        stream, arguments = current_stream(self._index), (*addresses, *numbers, 0)
+        for function, fixed, pick, others in self._direct:
+            function(stream, *fixed, *pick(arguments), *others)
+        return True
