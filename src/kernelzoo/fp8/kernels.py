@@ -1,7 +1,7 @@
 """Plain Triton kernels of the FP8 feed-forward block, for any size and every GPU with FP8.
 
 Weights are dense, and are the products' left operand: on Hopper that one must have 64 rows, or
-Triton falls back to fp16. `hopper_kernels` says how a FOLD fills them from fewer CHANNELS.
+Triton falls back to fp16. `resident` says how a FOLD fills them from fewer CHANNELS.
 """
 
 import triton
