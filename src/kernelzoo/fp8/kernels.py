@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.overlap import await_inputs, prefetch_span
+from ..runtime.rows import load_step
 from .formulas import hidden_values, output_values, requantized
 
 _BAND = tl.constexpr(16)
@@ -34,14 +35,6 @@ def _operand(ptr, stride, first, end, COUNT: tl.constexpr, FOLD: tl.constexpr, S
     if FOLD > 1:
         depth += index // COUNT * STEP
     return ptr + row * stride + depth, depth, row < end
-
-
-@triton.jit
-def _load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
-    pointers, depth, mask = operand
-    if DEPTH % STRIDE != 0:
-        mask = mask & (depth < DEPTH - start)
-    return tl.load(pointers + start, mask, 0.0)
 
 
 @triton.jit
@@ -79,11 +72,11 @@ def _product(
     running = tl.zeros_like(sums)
     await_inputs(OVERLAP)
     for start in tl.range(0, DEPTH, FOLD * STEP, num_stages=STAGES):
-        x = _load_step(xs, start, DEPTH, FOLD * STEP)
+        x = load_step(xs, start, DEPTH, FOLD * STEP)
         if input_inverse_ptr is not None:
             inverse = tl.load(input_inverse_ptr + start + xs[1], xs[1] < depth - start, 0.0)
             x = requantized(x, inverse, input_reciprocal, NATIVE)
-        weight = _load_step(weights, start, DEPTH, FOLD * STEP)
+        weight = load_step(weights, start, DEPTH, FOLD * STEP)
         running = tl.dot(weight, x.T, running)
         if RUN > 0:
             if start // (FOLD * STEP) % RUN == RUN - 1:

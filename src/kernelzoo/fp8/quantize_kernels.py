@@ -103,7 +103,7 @@ def fp8_quantize_blocks(
         for tile in range(TILES):
             index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
             sizes = tl.maximum(sizes, _finite_sizes(_load(x_ptr + index, mask)))
-    scale = _scale(tl.max(tl.max(sizes, 1, keep_dims=True), 2, keep_dims=True))
+    scale = _scale(tl.max(sizes.reshape((GROUP, TALL * WIDE)), 1)[:, None, None])
     tl.store(scale_ptr + block, scale, block < count)
     for tile in range(TILES):
         index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)

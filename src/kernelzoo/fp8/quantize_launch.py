@@ -58,7 +58,7 @@ def blocks(
         kernels.fp8_quantize_blocks,
         (ceil_div(count, group),),
         device,
-        warps=max(4, tall * wide // 1024),
+        warps=4 if tall * wide <= 4096 else 8,
         count=count,
         rows=rows,
         down=ceil_div(rows, height),

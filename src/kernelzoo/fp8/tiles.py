@@ -12,7 +12,8 @@ from ..runtime.device import Device
 from ..runtime.sizes import ceil_div, power_of_two
 
 # Hopper's FP8 products round their running sum to about 14 bits, so long ones are cut into runs.
-_RUN_DEPTH = 512
+# The end of a run stalls the products, which the largest tiles have no time to spare for.
+_RUN_DEPTH, _LARGE_RUN_DEPTH = 512, 1024
 # Weights up to this size are asked into L2 while the kernel before drains.
 _PREFETCH_BYTES = 12 << 20
 
@@ -179,11 +180,12 @@ def _streamed(device: Device, sizes: Product, quantizing: bool = False) -> Strea
         if tile.tokens <= max(tokens, 16) and count >= 0.9 * device.multiprocessors:
             break
     tile = replace(tile, tokens=min(tile.tokens, max(tokens, 16 // tile.fold)))
-    if tile.tokens == 128 and sizes.depth <= 2 * _RUN_DEPTH and count > device.multiprocessors:
+    run_depth = _LARGE_RUN_DEPTH if tile.tokens == 128 else _RUN_DEPTH
+    if sizes.depth > run_depth * tile.fold:
+        tile = replace(tile, run=run_depth // tile.step)
+    elif tile.tokens == 128 and count > device.multiprocessors:
         # With one sum, two programs fit, and each multiplies while the other finishes its tile.
         tile = replace(tile, stages=3)
-    elif sizes.depth > _RUN_DEPTH * tile.fold:
-        tile = replace(tile, run=_RUN_DEPTH // tile.step)
     token_bytes = 4 if quantizing else 1  # A value and its inverse scale.
     stage_bytes = (tile.channels + token_bytes * tile.tokens) * tile.fold * tile.step
     return replace(

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.overlap import await_inputs, prefetch_rows
-from ..runtime.rows import column_indices, row_indices, tile_mask, tile_pointers
+from ..runtime.rows import column_indices, load_step, row_indices, tile_mask, tile_pointers
 from .activations import gated, gated_gradients, widen
 
 
@@ -98,14 +98,6 @@ def _operand(ptr, stride, index, count, STEP: tl.constexpr, SPLIT: tl.constexpr 
     return tile_pointers(ptr, index, stride, depth, 8), depth, index < count
 
 
-@triton.jit
-def _load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
-    pointers, depth, mask = operand
-    if DEPTH % STRIDE != 0:
-        mask = mask & (depth < DEPTH - start)
-    return tl.load(pointers + start, mask, 0.0)
-
-
 @triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
 def gated_projection_fwd(
     x_ptr,
@@ -146,9 +138,9 @@ def gated_projection_fwd(
     gate, up = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     await_inputs(OVERLAP)
     for start in tl.range(0, DEPTH, STEP, num_stages=STAGES):
-        x = _load_step(xs, start, DEPTH, STEP)
-        gate = tl.dot(x, _load_step(gate_weights, start, DEPTH, STEP).T, gate)
-        up = tl.dot(x, _load_step(up_weights, start, DEPTH, STEP).T, up)
+        x = load_step(xs, start, DEPTH, STEP)
+        gate = tl.dot(x, load_step(gate_weights, start, DEPTH, STEP).T, gate)
+        up = tl.dot(x, load_step(up_weights, start, DEPTH, STEP).T, up)
     gate, up = gate.to(hidden_ptr.dtype.element_ty), up.to(hidden_ptr.dtype.element_ty)
     row, column = row[:, None], column[None, :]
     mask = (row < rows) & (column < end)
@@ -189,8 +181,8 @@ def down_projection_fwd(
     out = tl.zeros((SPLIT, ROWS, COLUMNS), tl.float32)
     await_inputs(OVERLAP)
     for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
-        hidden = _load_step(hiddens, start, DEPTH, SPLIT * STEP)
-        weight = _load_step(weights, start, DEPTH, SPLIT * STEP)
+        hidden = load_step(hiddens, start, DEPTH, SPLIT * STEP)
+        weight = load_step(weights, start, DEPTH, SPLIT * STEP)
         out = tl.dot(hidden, tl.permute(weight, (0, 2, 1)), out)
     row, column = row[:, None], column[None, :]
     mask = (row < rows) & (column < WIDTH)

@@ -59,3 +59,12 @@ def sum_rows(values, ROWS: tl.constexpr):
         return tl.sum(values, 0)
     else:
         return tl.sum(values, 1, keep_dims=True)
+
+
+@triton.jit
+def load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Load a product's operand, given as the pointers, depths and row mask of its first step."""
+    pointers, depth, mask = operand
+    if DEPTH % STRIDE != 0:
+        mask = mask & (depth < DEPTH - start)
+    return tl.load(pointers + start, mask, 0.0)
