@@ -35,7 +35,7 @@ def ranges(folder):
 @pytest.mark.parametrize("name", SUITES)
 def test_every_declared_case_at_the_users_sizes(profile, name, tmp_path, capsys):
     axes = zip(SUITES[name].param_names, SUITES[name].params, strict=True)
-    sizes = [f"-p{param}=24" for param, axis in axes if isinstance(axis[0], int)]
+    sizes = [f"-p{param}=48" for param, axis in axes if isinstance(axis[0], int)]
     assert profile(name, *sizes) == 0
     (table,) = tmp_path.glob("*.txt")
     assert all(size.removeprefix("-p") in table.name for size in sizes)

@@ -28,7 +28,6 @@ def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
         add.u32 barrier, start, size;
         sub.u32 barrier, barrier, $2;
         @first mbarrier.init.shared::cta.b64 [barrier], 1;
-        @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [barrier], $1;
         fence.mbarrier_init.release.cluster;
         barrier.cluster.arrive.relaxed.aligned;
         sub.u32 $0, barrier, $1;
@@ -85,13 +84,17 @@ def own_share_of_sum(tile, inbox, CLUSTER: gl.constexpr, LAYOUT: gl.constexpr):
     )
     gl.inline_asm_elementwise(
         """{
-        .reg .pred arrived;
+        .reg .pred first, arrived;
+        .reg .b32 thread;
+        mov.u32 thread, %tid.x;
+        setp.eq.u32 first, thread, 0;
+        @first mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
         again:
         mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 arrived, [$1], 0;
         @!arrived bra again;
         }""",
-        "=r,r",
-        [barrier],
+        "=r,r,r",
+        [barrier, gl.to_tensor(CLUSTER * SHARE_BYTES)],
         gl.int32,
         False,
         1,
