@@ -25,6 +25,25 @@ def interpreted_loops(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It patches `triton.language` again for each device function, which is half of its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None  # Only a launch's first call uses the result.
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str

@@ -89,20 +89,18 @@ class _Launcher:
         self.launch(*arguments[:5], *flags_and_scratch, *arguments[5:9], *own)
 
 
-@cache
-def _inspect(cubin):
+def _dump(tool, option, cubin):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        usage, code = (
-            subprocess.check_output(
-                [tool.path, option, file.name], text=True, stderr=subprocess.DEVNULL
-            )
-            for tool, option in [
-                (triton.knobs.nvidia.cuobjdump, "-res-usage"),
-                (triton.knobs.nvidia.nvdisasm, "-c"),
-            ]
-        )
+        command = [tool.path, option, file.name]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+
+@cache
+def _inspect(cubin, has_products):
+    usage = _dump(triton.knobs.nvidia.cuobjdump, "-res-usage", cubin)
+    code = _dump(triton.knobs.nvidia.nvdisasm, "-c", cubin) if has_products else ""
     # Only a product that something waits for names the scoreboard.
     products = re.findall(r"[HQ]GMMA.*", code)
     serialised = bool(products) and all("gsb0" in product for product in products)
@@ -141,7 +139,7 @@ def _launches(capability, function, arguments):
         Launched(
             metadata.name,
             ptx[metadata.hash],
-            *_inspect(call[4]),
+            *_inspect(call[4], "wgmma" in ptx[metadata.hash]),
             metadata.launch_pdl,
             tuple(map(_plain, call)),
         )
