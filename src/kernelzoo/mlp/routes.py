@@ -1,7 +1,6 @@
 """Plans for the gated MLP: its buffers, and which of its steps are fused and which go to BLAS.
 
-`projected` is [rows, 2 * width]: each token's gate projection, then its up projection. BLAS is
-always given its output, which keeps autocast out of it.
+`projected` is [rows, 2 * width]: each token's gate projection, then its up projection.
 """
 
 from collections.abc import Callable
@@ -12,15 +11,13 @@ import torch
 from torch import Tensor
 
 from ..runtime import layout
+from ..runtime.blas import as_matrix, compact, product
 from ..runtime.device import Device
 from . import launch, portable, tiles
 from .launch import Fill
 
 Forward = tuple[Tensor, Tensor | None, Tensor | None]
 """The output, `hidden` and `projected`."""
-
-# 256 rows of fp32, the most that one tile takes, then span less than 2 GiB.
-_LONGEST_BLAS_STRIDE = 1 << 21
 
 
 def activation(device: Device | None, gate: Tensor, up: Tensor, name: str) -> Fill:
@@ -63,7 +60,10 @@ def forward(
 
     def run_pieces(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
         buffer, out = x.new_empty((max(sizes), width)), x.new_empty(out_shape)
-        sources, targets = _rows(x).split_with_sizes(sizes), _rows(out).split_with_sizes(sizes)
+        sources, targets = (
+            as_matrix(x).split_with_sizes(sizes),
+            as_matrix(out).split_with_sizes(sizes),
+        )
         for size, source, target in zip(sizes, sources, targets, strict=True):
             project, project_down = steps[size]
             hidden = buffer[:size]
@@ -92,14 +92,14 @@ def _steps(
         if fused and _aligned(x, gate_weight, up_weight):
             fused(x, gate_weight, up_weight, hidden, *kept)
         else:
-            x, (gate, up) = _rows(x), kept or (hidden, None)
-            activate(_product(x, gate_weight.T, gate), _product(x, up_weight.T, up), hidden)
+            x, (gate, up) = as_matrix(x), kept or (hidden, None)
+            activate(product(x, gate_weight.T, gate), product(x, up_weight.T, up), hidden)
 
     def project_down(hidden: Tensor, down_weight: Tensor, out: Tensor) -> None:
         if fused_down and _aligned(down_weight):
             fused_down(hidden, down_weight, out)
         else:
-            _product(hidden, down_weight.T, _rows(out))
+            product(hidden, down_weight.T, as_matrix(out))
 
     return project, project_down
 
@@ -121,7 +121,7 @@ def projected_gradient(
         if fused and _aligned(grad, down_weight, projected):
             fused(grad, down_weight, *halves, *results)
         else:
-            differentiate(_product(_rows(grad), down_weight), *halves, *results)
+            differentiate(product(as_matrix(grad), down_weight), *halves, *results)
         return result
 
     return layout.with_dense_rows(run, grad)
@@ -132,33 +132,16 @@ def input_gradient(
 ) -> Tensor:
     grad_gate, grad_up = _halves(grad_projected)
     grad_x = x.new_empty(x.shape)
-    total = _product(grad_gate, gate_weight, _rows(grad_x))
+    total = product(grad_gate, gate_weight, as_matrix(grad_x))
     if x.dtype == torch.float32:  # One long sum would double the error that fp32 can show.
-        total.add_(_product(grad_up, up_weight))
+        total.add_(product(grad_up, up_weight))
     else:
-        total.addmm_(grad_up, _compact(up_weight))
+        total.addmm_(grad_up, compact(up_weight))
     return grad_x
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
-    return _product(_rows(grad).T, _rows(inputs))
-
-
-def _product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    if out is None:
-        out = left.new_empty((left.shape[0], right.shape[1]))
-    return torch.mm(_compact(left), _compact(right), out=out)
-
-
-def _compact(matrix: Tensor) -> Tensor:
-    """cuBLAS faults on rows that lie gigabytes apart."""
-    return matrix.contiguous() if max(matrix.stride()) > _LONGEST_BLAS_STRIDE else matrix
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    if (axes := tensor.dim()) == 2:
-        return tensor
-    return tensor.flatten(0, -2) if axes > 2 else tensor[None]
+    return product(as_matrix(grad).T, as_matrix(inputs))
 
 
 def _halves(projected: Tensor) -> tuple[Tensor, ...]:

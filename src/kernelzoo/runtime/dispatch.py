@@ -50,8 +50,8 @@ def matcher(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     It errs only towards no: for example under another autocast state.
     """
     places = {id(tensor): place for place, tensor in enumerate(tensors)}
-    if 1 < len(places) < len(tensors):  # torch's test turns down a tensor that is given twice.
-        distinct = itemgetter(*places.values())
+    if len(places) < len(tensors):  # torch's test turns down a tensor that is given twice.
+        distinct = itemgetter(*places.values()) if len(places) > 1 else itemgetter(slice(1))
         repeated = itemgetter(*[places[id(tensor)] for tensor in tensors])
         test = matcher(distinct(tensors))
         return test and (lambda *t: all(map(is_, t, repeated(t))) and test(*distinct(t)))
@@ -62,15 +62,17 @@ def matcher(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool] | None:
     return matches if matches(*tensors) else None
 
 
-def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Any]:
+def empty(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, strides: tuple[int, ...] = ()
+) -> Callable[[], Any]:
     """Return a function that allocates such a tensor. It skips the dispatcher, as Inductor does."""
-    strides, index = torch.empty(shape, device="meta").stride(), device.index
+    strides, index = strides or torch.empty(shape, device="meta").stride(), device.index
     on_current_device = guards._empty_strided_cuda  # type: ignore[attr-defined]
 
     def allocate() -> Any:
         if index is not None and current_device() == index:
             return on_current_device(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     return allocate
 
@@ -97,15 +99,19 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
         type(module) is torch.nn.Linear
         and module.bias is None
         and type(module.weight) in _PLAIN_TYPES
-        and "forward" not in module.__dict__
-        and not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or _modules._global_forward_hooks
-            or _modules._global_forward_pre_hooks
-            or _modules._global_backward_hooks
-            or _modules._global_backward_pre_hooks
-        )
+        and is_unhooked(module)
+    )
+
+
+def is_unhooked(module: torch.nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward`, and nothing else."""
+    return "forward" not in module.__dict__ and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
     )

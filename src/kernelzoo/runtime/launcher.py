@@ -77,6 +77,8 @@ class Chain:
         self._index = steps[0][0]._index if steps else -1
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
+        if self.run_directly(tensors, numbers):
+            return
         arguments = (*tensors, *numbers, None)
         for launch, pick in self._steps:
             leading = pick(arguments)

@@ -1,0 +1,33 @@
+"""Plain matrix products. BLAS is always given its output, which keeps autocast out of it."""
+
+import torch
+from torch import Tensor
+
+# 256 rows of fp32, the most that one tile takes, then span less than 2 GiB.
+_LONGEST_STRIDE = 1 << 21
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        out = left.new_empty((left.shape[0], right.shape[1]))
+    return torch.mm(compact(left), compact(right), out=out)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` has the dtype of the factors, or is fp32."""
+    left, right = compact(left), compact(right)
+    if total.is_cuda and total.dtype != left.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def compact(matrix: Tensor) -> Tensor:
+    """cuBLAS faults on rows that lie gigabytes apart."""
+    return matrix.contiguous() if max(matrix.stride()) > _LONGEST_STRIDE else matrix
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    if (axes := tensor.dim()) == 2:
+        return tensor
+    return tensor.flatten(0, -2) if axes > 2 else tensor[None]
