@@ -1,23 +1,33 @@
 """Triton kernels for transformers."""
 
-from . import nn
+from . import nn, optim
 from .fp8.ops import fp8_ffn_gated, fp8_ffn_residual
 from .fp8.quantize_ops import quantize_fp8
+from .integrations.patching import patch, unpatch
+from .loss.linear_ops import linear_cross_entropy
+from .loss.ops import cross_entropy
 from .mlp.activation_ops import geglu, swiglu
 from .mlp.ops import gated_mlp
 from .norm.ops import add_rms_norm, fused_add_rmsnorm, rms_norm
+from .rotary.ops import rope
 
 __version__ = "0.1.0"
 
 __all__ = [
     "add_rms_norm",
+    "cross_entropy",
     "fp8_ffn_gated",
     "fp8_ffn_residual",
     "fused_add_rmsnorm",
     "gated_mlp",
     "geglu",
+    "linear_cross_entropy",
     "nn",
+    "optim",
+    "patch",
     "quantize_fp8",
     "rms_norm",
+    "rope",
     "swiglu",
+    "unpatch",
 ]

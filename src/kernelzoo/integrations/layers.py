@@ -4,13 +4,12 @@
 lends their `forward` to a model's own module, and allows them no constructor and no other member.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..nn.mlp import GEGLUMLP, SwiGLUMLP, run_mlp
 from ..norm.ops import rms_norm
+from .conventions import activation_of, eps_of
 
 __all__ = [
     "GEGLUMLP",
@@ -23,34 +22,6 @@ __all__ = [
     "SwiGLUMLP",
 ]
 
-# By class name, since a build may not depend on transformers.
-_ACT_FNS = {
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-    "GELUActivation": "gelu",
-    "SiLUActivation": "silu",
-    "SiLU": "silu",
-}
-
-
-def _activation(mlp: Any) -> str:
-    act_fn = getattr(mlp, "act_fn", None)
-    if type(act_fn) is torch.nn.GELU:
-        return "gelu_tanh" if act_fn.approximate == "tanh" else "gelu"
-    if type(act_fn).__name__ not in _ACT_FNS:
-        raise ValueError(
-            f"{type(mlp).__name__}.act_fn is {act_fn!r}; expected a GELU or SiLU module from "
-            "torch.nn or transformers"
-        )
-    return _ACT_FNS[type(act_fn).__name__]
-
-
-def _eps(norm: Any) -> float:
-    eps: float = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
-    return eps
-
 
 class GatedMLP(torch.nn.Module):
     """For a module with `gate_proj`, `up_proj`, `down_proj` and `act_fn`, such as Llama's."""
@@ -59,7 +30,7 @@ class GatedMLP(torch.nn.Module):
     has_backward = True
 
     def forward(self, x: Tensor) -> Tensor:
-        return run_mlp(self, x, _activation(self))
+        return run_mlp(self, x, activation_of(self))
 
 
 class RMSNorm(torch.nn.Module):
@@ -70,14 +41,14 @@ class RMSNorm(torch.nn.Module):
     weight: Tensor
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, _eps(self))
+        return rms_norm(hidden_states, self.weight, eps_of(self))
 
 
 class GemmaRMSNorm(RMSNorm):
     """For a norm that scales by 1 + `weight`."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rms_norm(hidden_states, self.weight, _eps(self), weight_offset=1.0)
+        return rms_norm(hidden_states, self.weight, eps_of(self), weight_offset=1.0)
 
 
 # As kernels-community/liger-kernels names them.

@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: flo
     elif (x.requires_grad or weight.requires_grad) and torch.is_grad_enabled():
         result = _apply(x, None, weight, eps, weight_offset)
     else:
-        result = _forward.run((x, weight), eps, weight_offset)[0]
+        result = forward_plans.run((x, weight), eps, weight_offset)[0]
     return result
 
 
@@ -53,7 +53,7 @@ def add_rms_norm(
     ) and torch.is_grad_enabled():
         result = _apply(x, residual, weight, eps, weight_offset)
     else:
-        result = _forward.run((x, weight, residual), eps, weight_offset)
+        result = forward_plans.run((x, weight, residual), eps, weight_offset)
     return result
 
 
@@ -91,7 +91,7 @@ def _check_in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: float)
 
 
 @Planned
-def _forward(
+def forward_plans(
     tensors: tuple[Tensor, ...], eps: float, offset: float
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     x, weight, *optional = tensors
@@ -117,7 +117,7 @@ def _in_place(tensors: tuple[Tensor, ...], eps: float) -> Callable[..., None]:
 
 
 @Planned
-def _backward(
+def backward_plans(
     tensors: tuple[Tensor, ...], eps: float, offset: float, weight_grad: bool
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
     grad_normed, x, weight, *optional = tensors
@@ -147,7 +147,7 @@ def _gradients(
     tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
     # Under create_graph the custom op is recorded, so that a second derivative raises.
     if is_eager(*tensors) and not torch.is_grad_enabled():
-        return _backward.run(tensors, *ctx.options, weight_grad)
+        return backward_plans.run(tensors, *ctx.options, weight_grad)
     grad_x, grad_weight = _backward_op(
         grad_normed, grad_summed, x, weight, *ctx.options, weight_grad
     )
@@ -170,7 +170,7 @@ class _RMSNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
     ) -> Tensor | tuple[Tensor, Tensor]:
         tensors = (x, weight) if residual is None else (x, weight, residual)
-        normed, summed = _forward.run(tensors, eps, offset)
+        normed, summed = forward_plans.run(tensors, eps, offset)
         _save(ctx, summed, weight, eps, offset)
         return normed if residual is None else (normed, summed)
 
@@ -182,14 +182,14 @@ _apply = eager_apply(_RMSNorm)
 
 @torch.library.custom_op(f"{NAMESPACE}::rms_norm", mutates_args=())
 def _rms_norm_op(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-    return _forward.run((x, weight), eps, weight_offset)[0]
+    return forward_plans.run((x, weight), eps, weight_offset)[0]
 
 
 @torch.library.custom_op(f"{NAMESPACE}::add_rms_norm", mutates_args=())
 def _add_rms_norm_op(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
-    return _forward.run((x, weight, residual), eps, weight_offset)
+    return forward_plans.run((x, weight, residual), eps, weight_offset)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::fused_add_rmsnorm", mutates_args=("input", "residual"))
@@ -208,7 +208,7 @@ def _backward_op(
     weight_grad: bool,
 ) -> tuple[Tensor, Tensor]:
     tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
-    grad_x, grad_weight = _backward.run(tensors, eps, weight_offset, weight_grad)
+    grad_x, grad_weight = backward_plans.run(tensors, eps, weight_offset, weight_grad)
     return grad_x, weight.new_empty(0) if grad_weight is None else grad_weight
 
 

@@ -1,0 +1,12 @@
+"""What rotary position embedding computes."""
+
+import torch
+from torch import Tensor
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotated(heads: Tensor) -> Tensor:
+        low, high = heads.tensor_split(2, -1)
+        return heads * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]
+
+    return rotated(q), rotated(k)

@@ -1,0 +1,77 @@
+"""Tile rules for the losses, tuned on an H100."""
+
+from dataclasses import dataclass
+
+from ..runtime.device import Device
+from ..runtime.sizes import ceil_div, power_of_two
+
+VECTOR_BYTES = 16
+REDUCE_BLOCK, REDUCE_WARPS = 4096, 16
+RESCALE_BLOCK, RESCALE_WARPS, RESCALE_PROGRAMS_PER_MULTIPROCESSOR = 8192, 8, 8
+
+# Each piece of a batch rounds the weight's gradient once more. With five, its error is 1.4 times
+# that of a single product.
+_MOST_ROUNDINGS = 5
+# With fewer rows, adding a piece to the weight's gradient is bound by memory.
+_LEAST_PIECE_ROWS = 1024
+_SMALL_PIECE_BYTES = 64 << 20
+# The product for x's gradient has few, long tiles. At 1,664 or 1,792 rows its last wave is so
+# empty that the whole op takes a tenth longer.
+_PIECE_UNIT = 512
+
+
+@dataclass(frozen=True)
+class Tile:
+    block: int
+    warps: int
+
+    @property
+    def lanes(self) -> int:
+        return 32 * self.warps
+
+
+def _tile(classes: int, vector: int, most_warps: int, steps: int) -> Tile:
+    """A thread takes two vectors at a time. A short row gets fewer warps, each with `steps`."""
+    warps = min(most_warps, max(1, power_of_two(classes) // (64 * vector * steps)))
+    return Tile(64 * vector * warps, warps)
+
+
+def forward(device: Device, rows: int, classes: int, vector: int) -> Tile:
+    if rows <= device.multiprocessors:
+        return _tile(classes, vector, 32, 1)
+    return _tile(classes, vector, 16, 4)
+
+
+def backward(classes: int, vector: int) -> Tile:
+    return _tile(classes, vector, 4, 1)
+
+
+def both(classes: int, vector: int) -> Tile:
+    """A long row gets a whole multiprocessor, so that the rows in work fit in L2."""
+    return _tile(classes, vector, 32, 4)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """How a batch goes through the head."""
+
+    sizes: list[int]
+    wide_sum: bool = False
+    """Whether the weight's gradient is added up in fp32."""
+
+
+def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Pieces:
+    """A piece's logits take about 3/8 of the weight's memory, if that leaves them enough rows."""
+    small = _SMALL_PIECE_BYTES // max(classes * itemsize, 1)
+    most = max(_LEAST_PIECE_ROWS, hidden * 3 // 8, small) // _PIECE_UNIT * _PIECE_UNIT
+    count, wide_sum = ceil_div(rows, most), False
+    if weight_grad and itemsize < 4 and count > _MOST_ROUNDINGS:
+        # An fp32 sum takes as much memory as the logits of 2 * hidden rows.
+        wide_sum = rows > _MOST_ROUNDINGS * (most + 2 * hidden)
+        count = count if wide_sum else _MOST_ROUNDINGS
+    # The larger ones go first, when the least of x's gradient exists.
+    sizes = []
+    for left in range(count, 0, -1):
+        sizes.append(min(rows, ceil_div(rows, left * _PIECE_UNIT) * _PIECE_UNIT))
+        rows -= sizes[-1]
+    return Pieces(sizes, wide_sum)
