@@ -1,8 +1,10 @@
 """Rival implementations, each loaded on demand and called with the arguments that ours takes."""
 
+import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from kernelzoo_bench.case import Function, require
 
@@ -50,3 +52,26 @@ def liger_gated_mlp(activation: str) -> Function:
     activate = liger_activation({"gelu_tanh": "geglu", "silu": "swiglu"}[activation])
     linear = torch.nn.functional.linear
     return lambda x, gate, up, down: linear(activate(linear(x, gate), linear(x, up)), down)
+
+
+def liger_cross_entropy(in_place: bool) -> Function:
+    loss = require(_LIGER, "liger_cross_entropy")
+    return lambda logits, target: loss(logits, target, loss_dtype=torch.float32, in_place=in_place)
+
+
+def liger_linear_cross_entropy(chunk_rows: int | None = None) -> Function:
+    """By default its chunks are as small as x. `chunk_rows` spends memory on speed."""
+    loss = require(_LIGER, "liger_fused_linear_cross_entropy")
+
+    def run(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        classes, hidden = weight.shape
+        budget = math.ceil(classes / hidden * chunk_rows / len(x)) if chunk_rows else 1
+        result: Tensor = loss(x, weight, target, chunk_mem_const=budget)
+        return result.float()
+
+    return run
+
+
+def liger_rope() -> Function:
+    """It works in place."""
+    return require(_LIGER, "liger_rope")

@@ -53,6 +53,9 @@ class Draw:
         values = torch.empty(shape, device=self.device).normal_(mean, std, generator=self.generator)
         return values.to(dtype).requires_grad_(grad)
 
+    def integers(self, *shape: int, below: int) -> Tensor:
+        return torch.randint(below, shape, device=self.device, generator=self.generator)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
@@ -74,6 +77,10 @@ class Case:
     """Positions of the inputs that hold the outputs of an implementation that returns None."""
     output_grads: int = 0
     """How many of the last inputs are output gradients. If any are, calls include backward."""
+    loop: bool = False
+    """Time back-to-back calls by the wall clock. A graph cannot hold a peer that waits."""
+    tokens: int = 0
+    """How many one call processes, where a rate of them is of interest."""
 
     @property
     def suits_a_cpu(self) -> bool:

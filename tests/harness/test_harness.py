@@ -182,3 +182,24 @@ def test_the_effort_sets_the_rounds(monkeypatch):
     measurement = measure(Effort(rounds=5, warm_up_rounds=2))
     assert [call.args[-1] for call in spy.call_args_list] == [2, 5]
     assert len(figures.latency(measurement)) == 5
+
+
+def test_a_loop_gives_each_timed_call_fresh_inputs():
+    seen = []
+
+    def add_one(x):
+        seen.append(x[0].item())
+        x.add_(1)
+
+    ring = Ring([torch.zeros(4, device=DEVICE)], 3)
+    assert len(timers.loop_times({"ours": add_one}, ring, DEVICE, rounds=2)["ours"]) == 2
+    assert len(seen) >= 4
+    assert not any(seen)
+
+
+@pytest.mark.gpu
+def test_a_loop_admits_a_peer_that_waits_for_the_gpu():
+    peers = {"waits": lambda: lambda x: x * (2 + 0 * x[0].item())}
+    measurement = measure(loop=True, peers=peers)
+    assert measurement.wall_clock
+    assert figures.peers(measurement) == ["waits"]

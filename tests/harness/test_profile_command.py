@@ -32,10 +32,10 @@ def ranges(folder):
     return [event["name"] for event in events(folder) if event.get("cat") == "user_annotation"]
 
 
-@pytest.mark.parametrize("name", SUITES)
+@pytest.mark.parametrize("name", [name for name in SUITES if "Step" not in name])
 def test_every_declared_case_at_the_users_sizes(profile, name, tmp_path, capsys):
     axes = zip(SUITES[name].param_names, SUITES[name].params, strict=True)
-    sizes = [f"-p{param}=48" for param, axis in axes if isinstance(axis[0], int)]
+    sizes = [f"-p{param}=48" for param, axis in axes if type(axis[0]) is int]
     assert profile(name, *sizes) == 0
     (table,) = tmp_path.glob("*.txt")
     assert all(size.removeprefix("-p") in table.name for size in sizes)

@@ -15,6 +15,7 @@ from ..history.journal import Journal
 from ..history.records import CaseId, Measurement, Param
 from ..measure.supervisor import Supervisor
 from ..measure.waiting import WaitedCall
+from ..workload import Workload
 from .handover import JOURNAL_VARIABLE
 
 HARNESS_REVISION = 1
@@ -62,7 +63,7 @@ class KernelBenchmark(ABC):
         cls.time_call = _time_call(cls)  # type: ignore[attr-defined]
 
     @abstractmethod
-    def case(self, *params: Any) -> Case:
+    def case(self, *params: Any) -> Case | Workload:
         """Declare the case for one combination of parameters."""
 
     @classmethod
@@ -85,7 +86,7 @@ class KernelBenchmark(ABC):
 
     @_tracks(figures.latency, "seconds")
     def track_latency(self, *params: Param) -> Tracked:
-        """Device time of one call, from a CUDA graph on a cold L2."""
+        """Device time of one call, from a CUDA graph on a cold L2, or else its wall time."""
         return _tracked(figures.latency(self.measurement))
 
     @_tracks(figures.host_cost, "seconds", host_clock=True, witness="track_host_cost_vs_native")
@@ -162,6 +163,15 @@ def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
         host_clock=True,
     )
     return time_call
+
+
+class TokenBenchmark(KernelBenchmark):
+    """For cases that say how many `tokens` a call processes."""
+
+    @_tracks(figures.token_rate, "tokens/s", higher_is_better=True)
+    def track_tokens_per_second(self, *params: Param) -> Tracked:
+        """The case's tokens over its latency."""
+        return _tracked(figures.token_rate(self.measurement))
 
 
 @cache

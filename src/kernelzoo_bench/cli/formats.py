@@ -16,6 +16,7 @@ from ..history.tables import describe, tables
 _HEADLINE_FIGURES = {
     "latency_seconds": figures.latency,
     "host_seconds": figures.host_cost,
+    "tokens_per_second": figures.token_rate,
     "speedup": figures.speedup,
     "speedup_vs_peer": figures.speedup_vs_peer,
     "peak_bytes": figures.peak_memory,

@@ -14,6 +14,7 @@ from .errors import UsageError
 
 if TYPE_CHECKING:
     from ..case import Case, Function
+    from ..workload import Workload
 
 SUMMARY = "Trace a case with torch's profiler, and list its top kernels."
 
@@ -46,7 +47,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         ("wait", 0, 1, "calls before the profiler starts"),
         ("warmup", 1, 2, "calls that it traces and discards"),
         ("active", 1, 5, "calls that it records"),
-        ("top", 1, 15, "rows in a table"),
+        ("top", 1, 20, "rows in a table"),
     ]:
         text = f"{what} (default: {default})"
         parser.add_argument(
@@ -70,7 +71,9 @@ def _count(least: int) -> Callable[[str], int]:
 
 def run(arguments: argparse.Namespace) -> int:
     suite, case_ids = selection.select_one_suite(arguments, arguments.case)
-    from ..hub import loading  # Imports torch, which `--help` should not wait for.
+    # These import torch, which `--help` should not wait for.
+    from ..case import Case
+    from ..hub import loading
 
     names = [*(arguments.impl or [OURS]), *map(loading.peer_name, arguments.hub_peer)]
     for case_id in case_ids:
@@ -78,7 +81,11 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.build:
                 loading.stand_in("kernelzoo", arguments.build)
             case = suite().case(*case_id.params.values())
-            loaders = _implementations(loading.with_hub_peers(case, arguments.hub_peer))
+            if isinstance(case, Case):
+                case = loading.with_hub_peers(case, arguments.hub_peer)
+            elif arguments.compile or arguments.hub_peer:
+                raise UsageError(f"{case_id} is a whole step; expected no --compile or --hub-peer")
+            loaders = _implementations(case)
             for name in names:
                 if name not in loaders:
                     raise UsageError(f"--impl is {name!r}; expected one of {', '.join(loaders)}")
@@ -95,12 +102,16 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _implementations(case: "Case") -> dict[str, Callable[[], "Function"]]:
+def _implementations(case: "Case | Workload") -> dict[str, Callable[[], "Function"]]:
     return {OURS: lambda: case.ours, EAGER: lambda: case.reference, **case.peers}
 
 
 def _profile(
-    case_id: CaseId, case: "Case", name: str, function: "Function", arguments: argparse.Namespace
+    case_id: CaseId,
+    case: "Case | Workload",
+    name: str,
+    function: "Function",
+    arguments: argparse.Namespace,
 ) -> None:
     import torch
 

@@ -12,6 +12,11 @@ def latency(measurement: Measurement) -> list[float]:
     return measurement.timings[OURS].latency_seconds
 
 
+def token_rate(measurement: Measurement) -> list[float]:
+    tokens = measurement.tokens
+    return [tokens / seconds for seconds in latency(measurement)] if tokens else []
+
+
 def host_cost(measurement: Measurement) -> list[float]:
     return measurement.timings[OURS].host_seconds
 

@@ -26,6 +26,8 @@ class Profile:
     busy_seconds: float
     """How long any kernel was running. Overlapping kernels make this less than their sum."""
     peak_bytes: int
+    state_bytes: int = 0
+    """What a workload holds between its steps, on a GPU."""
 
 
 def as_text(profile: Profile, top: int) -> str:
@@ -34,7 +36,11 @@ def as_text(profile: Profile, top: int) -> str:
         busy = f"GPU busy: {profile.busy_seconds / profile.calls * 1e6:.1f} µs per call"
         blocks.append(f"{_table('GPU kernel', profile.kernels, profile.calls, top)}\n{busy}")
     blocks.append(_table("CPU operator (self time)", profile.host, profile.calls, top))
-    blocks.append(f"Peak memory: {profile.peak_bytes / 2**20:.2f} MiB beyond the inputs")
+    peak, state = profile.peak_bytes / 2**20, profile.state_bytes / 2**20
+    if state:
+        blocks.append(f"Peak memory: {peak + state:.2f} MiB, with {state:.2f} held between steps")
+    else:
+        blocks.append(f"Peak memory: {peak:.2f} MiB beyond the inputs")
     return "\n\n".join(blocks)
 
 

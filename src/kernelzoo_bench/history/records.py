@@ -29,7 +29,7 @@ class Timing:
     host_seconds: list[float]
     peak_bytes: int
     error: float
-    """The largest relative L2 error among the outputs, against the fp64 reference."""
+    """The largest relative L2 error among the outputs, against the exact reference."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ class Measurement:
     """The host cost of `Tensor.add_`, from the same rounds as the timings."""
     steady: bool = True
     card: CardState | None = None
+    wall_clock: bool = False
+    """Whether a GPU's latencies include the host's time, and are not from a graph."""
+    tokens: int = 0
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -46,17 +46,25 @@ def _table(suite: str, measurements: list[Measurement]) -> Table:
     def latency_of(name: str) -> Callable[[Measurement], str]:
         return lambda m: _microseconds(m.timings[name].latency_seconds) if name in m.timings else ""
 
+    def peak_of(name: str) -> Callable[[Measurement], str]:
+        return lambda m: (
+            _significant(m.timings[name].peak_bytes / 2**20) if name in m.timings else ""
+        )
+
+    wall_clock = any(m.wall_clock for m in timed)
     columns: dict[str, Callable[[Measurement], str]] = {
-        "kernel µs": latency_of(OURS),
+        "wall µs" if wall_clock else "kernel µs": latency_of(OURS),
         **{f"{name} µs": latency_of(name) for name in (EAGER, *peers)},
         "speedup": lambda m: _median(figures.speedup(m), "{:.2f}×"),
         "vs peer": lambda m: _median(figures.speedup_vs_peer(m), "{:.2f}×"),
+        "tokens/s": lambda m: _median(figures.token_rate(m), "{:.0f}"),
         "rate": _rate,
         "of ceiling": lambda m: _median(figures.ceiling_share(m), "{:.1f}%"),
         "host µs": lambda m: _microseconds(figures.host_cost(m)),
         "host speedup": lambda m: _median(figures.host_speedup(m), "{:.2f}×"),
         "host / add_": lambda m: _median(figures.native_calls(m), "{:.2f}×"),
-        "peak MiB": lambda m: _significant(m.timings[OURS].peak_bytes / 2**20),
+        "peak MiB": peak_of(OURS),
+        **{f"{name} MiB": peak_of(name) for name in (EAGER, *peers) if wall_clock},
         "error": lambda m: _median(figures.error(m), "{:.1e}"),
     }
     columns = {title: cell for title, cell in columns.items() if any(map(cell, timed))}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -23,8 +23,18 @@ class Oracle:
     """
 
     def __init__(self, reference: Callable[..., Outputs], inputs: Sequence[Any]) -> None:
-        self._exact = reference(*[_copy(value, exact=True) for value in inputs])
-        eager = reference(*[_copy(value, exact=False) for value in inputs])
+        exact = reference(*[_copy(value, exact=True) for value in inputs])
+        self._calibrate(exact, reference(*[_copy(value, exact=False) for value in inputs]))
+
+    @classmethod
+    def from_outputs(cls, exact: Outputs, eager: Outputs) -> Self:
+        """For a reference that is more than a function of tensors."""
+        oracle = cls.__new__(cls)
+        oracle._calibrate(exact, eager)
+        return oracle
+
+    def _calibrate(self, exact: Outputs, eager: Outputs) -> None:
+        self._exact = exact
         self._dtypes = [output.dtype for output in eager]
         self._allowances = [
             [max(error, _rounding(output.dtype)) for error in _errors(output, exact)]

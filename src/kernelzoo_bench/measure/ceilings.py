@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 from ..case import Case, Draw
+from ..workload import Workload
 from .ring import Ring, copies_for
 from .timers import steady_device_time
 
@@ -12,7 +13,7 @@ _COPY_BYTES = 512 << 20
 _MATRIX_SIZE = 8192
 
 
-def floor_seconds(case: Case, device: torch.device) -> float:
+def floor_seconds(case: Case | Workload, device: torch.device) -> float:
     moving = case.bytes_moved / copy_bytes_per_second(device)
     return max(moving, case.flops / flops_per_second(device, case.flops_dtype) if case.flops else 0)
 

@@ -18,8 +18,10 @@ from .ring import Ring, copies_for
 
 _HOST_ROUNDS = 11
 # A peer may round differently and still count. This only keeps out one that computes another thing.
-_PEER_SLACK = 16
+PEER_SLACK = 16
 _NATIVE = "Tensor.add_"
+# A loop holds no outputs, so it has room for more inputs. It needs them to outlast its own start.
+_LOOP_DEPTH = 12
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def measure(
     floor = ceilings.floor_seconds(case, device) if device.type == "cuda" else None
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
-    ring = Ring(inputs, copies_for(case.bytes_moved, device))
+    looping = case.loop and device.type == "cuda"
+    ring = Ring(inputs, copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device))
     admit = partial(_admit, case, oracle, ring, device)
 
     announce(OURS)
@@ -68,26 +71,28 @@ def measure(
             absent[name] = "peers are measured on a GPU only"
             continue
         try:
-            entrants[name] = admit(load(), slack=_PEER_SLACK)
+            entrants[name] = admit(load(), slack=PEER_SLACK)
         except Exception as error:
             torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
             absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
 
     announce("the timers")
-    latency, host, steady = _time(entrants, ring, device, effort)
+    latency, host, steady = _time(entrants, ring, device, effort, looping)
     return Measurement(
         case_id,
         "ok",
         timings={
-            name: Timing(_short(latency[name]), _short(host.get(name, [])), e.peak_bytes, e.error)
+            name: Timing(short(latency[name]), short(host.get(name, [])), e.peak_bytes, e.error)
             for name, e in entrants.items()
         },
         absent_peers=absent,
         bytes_moved=case.bytes_moved,
         flops=case.flops,
         floor_seconds=floor,
-        native_call_seconds=_short(host.get(_NATIVE, [])),
+        native_call_seconds=short(host.get(_NATIVE, [])),
         steady=steady,
+        wall_clock=looping,
+        tokens=case.tokens,
     )
 
 
@@ -116,7 +121,7 @@ def _admit(
             raise WrongResult(f"input {position} was overwritten, and the case does not allow it")
     ring.restore()
     peak = peak_bytes(lambda: run(*inputs), device)
-    if device.type != "cuda":
+    if device.type != "cuda" or case.loop:
         return _Entrant(run, None, error, peak)
     graph = timers.Graph(run, ring)
     for outputs in graph.replayed_outputs():
@@ -138,7 +143,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _time(
-    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, effort: Effort
+    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, effort: Effort, looping: bool
 ) -> tuple[timers.Samples, timers.Samples, bool]:
     """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
     runs: dict[str, Callable[..., object]] = {name: e.run for name, e in entrants.items()}
@@ -146,11 +151,11 @@ def _time(
     if graphs:
         sample = partial(timers.device_times, graphs)
     else:
-        sample = partial(timers.host_times, runs, ring, device)
+        sample = partial(timers.loop_times if looping else timers.host_times, runs, ring, device)
     steady = effort.warm_up_rounds is not None or timers.warm_up(sample)
     sample(effort.warm_up_rounds or 0)
     latency = sample(effort.rounds)
-    if not graphs:  # On a CPU the host's time is the latency.
+    if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         return latency, {}, steady
     total, step = torch.ones(2, 4096, device=device)
     runs[_NATIVE] = lambda *inputs: total.add_(step)
@@ -158,6 +163,6 @@ def _time(
     return latency, host, steady
 
 
-def _short(samples: list[float]) -> list[float]:
+def short(samples: list[float]) -> list[float]:
     """Five digits are more than any timer here resolves, and keep the stored history small."""
     return [float(f"{sample:.5g}") for sample in samples]

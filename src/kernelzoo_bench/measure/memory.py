@@ -6,11 +6,21 @@ from itertools import accumulate
 import torch
 
 
+def held_bytes(device: torch.device) -> int:
+    """Return what all live tensors take. Only a GPU's allocator can tell."""
+    held: int = (
+        torch.cuda.memory_stats(device).get("requested_bytes.all.current", 0)
+        if device.type == "cuda"
+        else 0
+    )
+    return held
+
+
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     if device.type == "cuda":
         # Requested bytes, since the allocator's rounding depends on which blocks it has free.
         torch.cuda.reset_peak_memory_stats(device)
-        before: int = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        before = held_bytes(device)
         call()
         peak: int = torch.cuda.memory_stats(device)["requested_bytes.all.peak"]
         return peak - before

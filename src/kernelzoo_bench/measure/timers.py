@@ -4,7 +4,7 @@ import ctypes
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from statistics import median
 from typing import TypeVar
@@ -21,6 +21,7 @@ _WARM_UP_SECONDS = (0.1, 2.0)  # At least, and at most.
 _STEADY_WITHIN = 0.01
 # Few enough that the launch queue never fills and makes the host wait for the GPU.
 _HOST_CALLS = 64
+_LOOP_SECONDS = 0.02
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
@@ -103,6 +104,40 @@ def host_times(
         gc.enable()
     synchronize(device)
     return samples
+
+
+def loop_times(
+    runs: Mapping[str, Callable[..., object]], ring: Ring, device: torch.device, rounds: int
+) -> Samples:
+    """Time back-to-back calls from Python, until the device has finished the last of them."""
+    samples: Samples = {name: [] for name in runs}
+    for name, run in _in_turn(runs, rounds):
+        ring.restore()
+        # One call takes the processor's caches back, and shows how many more will fill a sample.
+        once = waited_seconds(partial(run, *ring.sets[0]), device)[0]
+        sets = ring.sets[: min(_HOST_CALLS, math.ceil(_LOOP_SECONDS / once))]
+        ring.restore()
+        samples[name].append(waited_seconds(partial(_each, run, sets), device)[0] / len(sets))
+    return samples
+
+
+def _each(run: Callable[..., object], sets: Sequence[Sequence[object]]) -> None:
+    for inputs in sets:
+        run(*inputs)
+
+
+def waited_seconds(call: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """Return the time until an idle device has done a call's work, and until the call returned."""
+    synchronize(device)
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        call()
+        issued = time.perf_counter()
+        synchronize(device)
+        return time.perf_counter() - start, issued - start
+    finally:
+        gc.enable()
 
 
 def warm_up(sample: Callable[[int], Samples]) -> bool:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch.profiler import ProfilerActivity, record_function
 
 from ..case import Case, Draw, Function
 from ..history.profiles import Profile, Row
-from .memory import peak_bytes
+from ..workload import Workload
+from .memory import held_bytes, peak_bytes
 from .timers import synchronize
 
 _WARM_UP_CALLS = 3
@@ -49,13 +50,25 @@ class Recording:
 
 def trace(
     label: str,
-    case: Case,
+    case: Case | Workload,
     function: Function,
     device: torch.device,
     recording: Recording,
     chrome_trace: Path,
 ) -> Profile:
-    call = _labelled_call(label, case, function, device)
+    if isinstance(case, Case):
+        return _trace(
+            _labelled_call(label, case, function, device), device, recording, chrome_trace
+        )
+    before = held_bytes(device)
+    with function(case.build(Draw(device))) as step:
+        profile = _trace(record_function(label)(step), device, recording, chrome_trace)
+        return replace(profile, state_bytes=held_bytes(device) - before)
+
+
+def _trace(
+    call: Callable[[], object], device: torch.device, recording: Recording, chrome_trace: Path
+) -> Profile:
     _warm_up(call, device)
     peak = peak_bytes(call, device)
     on_gpu = [ProfilerActivity.CUDA] if device.type == "cuda" else []
@@ -136,7 +149,7 @@ def _labelled_call(
     return call
 
 
-def _warm_up(call: Callable[[], None], device: torch.device) -> None:
+def _warm_up(call: Callable[[], object], device: torch.device) -> None:
     """Compile in the first call, then run for long enough that the clocks are up."""
     call()
     start, calls = time.perf_counter(), 1

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from ..case import Unavailable
+from ..case import Case, Unavailable
 from ..history.records import CaseId, Conditions, Measurement
 from ..hub import loading
 from ..suites import Suite, load_suites
-from . import harness, host
+from . import harness, host, workloads
 from .card import Card, cards
 from .effort import Effort
 from .tether import die_with
@@ -96,11 +96,13 @@ def _attempt(
             case = suite().case(*case_id.params.values())
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
-        case = loading.with_hub_peers(case, request["hub_peers"])
+        measure: Callable[..., Measurement] = workloads.measure
+        if isinstance(case, Case):
+            case, measure = loading.with_hub_peers(case, request["hub_peers"]), harness.measure
         if device.type == "cpu" and not case.suits_a_cpu and not request["any_size"]:
             return Measurement(case_id, "skipped", "too large for a CPU run")
         with _nvtx_range(str(case_id), device):
-            return harness.measure(
+            return measure(
                 case_id,
                 case,
                 device,

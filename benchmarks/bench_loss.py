@@ -1,0 +1,106 @@
+"""The losses, forward and backward, at Llama 3's vocabulary."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from kernelzoo_bench.asv.benchmark import TokenBenchmark
+from kernelzoo_bench.case import Case, Draw, dtype_named, require
+
+from . import peers
+from .references import loss as reference
+
+
+def _loss_gradient(draw: Draw, value: float = 1.0) -> Tensor:
+    return torch.full((), value, device=draw.device)
+
+
+class CrossEntropy(TokenBenchmark):
+    """In a loop, since Liger waits for the GPU and so cannot be captured in a graph."""
+
+    param_names = ["rows", "classes", "inplace_backward", "dtype"]
+    params = [[512, 4096], [128256], [False, True], ["bfloat16"]]
+    headline = [[4096], [128256], [False], ["bfloat16"]]
+    loop: ClassVar[bool] = True
+    options: ClassVar[dict[str, Any]] = {}
+
+    def case(self, rows: int, classes: int, inplace_backward: bool, dtype: str) -> Case:
+        element, eager = dtype_named(dtype), partial(reference.cross_entropy, **self.options)
+        liger = {"liger": partial(peers.liger_cross_entropy, inplace_backward)}
+        return Case(
+            inputs=lambda draw: [
+                draw.normal(rows, classes, dtype=element, grad=True),
+                draw.integers(rows, below=classes),
+                _loss_gradient(draw),
+            ],
+            output_grads=1,
+            overwrites=(0,) if inplace_backward else (),
+            ours=partial(
+                require("kernelzoo", "cross_entropy"),
+                inplace_backward=inplace_backward,
+                **self.options,
+            ),
+            reference=eager,
+            peers={**(liger if self.loop else {}), "compile": peers.compiled(eager)},
+            loop=self.loop,
+            # Forward reads the logits. Backward reads them again, and writes their gradient.
+            bytes_moved=3 * rows * classes * element.itemsize,
+            tokens=rows,
+        )
+
+
+class CrossEntropyKernels(CrossEntropy):
+    """The device's time alone, also at GPT-2's odd vocabulary."""
+
+    params = [[32, 512], [50257, 128256], [False], ["bfloat16"]]
+    headline = [[512], [128256], [False], ["bfloat16"]]
+    loop = False
+
+
+class CappedCrossEntropy(CrossEntropyKernels):
+    """The device's time alone, with Gemma 2's soft cap and vocabulary."""
+
+    params = headline = [[512], [256000], [False], ["bfloat16"]]
+    options = {"softcap": 30.0}
+
+
+class LinearCrossEntropy(TokenBenchmark):
+    """Llama 3.1 8B's head with its loss, in a loop, with gradients for x and the weight."""
+
+    param_names = ["rows", "hidden", "classes", "dtype"]
+    params = [[512, 8192], [4096], [128256], ["bfloat16"]]
+    headline = [[8192], [4096], [128256], ["bfloat16"]]
+    loss_gradient: ClassVar[float] = 1.0
+
+    def case(self, rows: int, hidden: int, classes: int, dtype: str) -> Case:
+        element = dtype_named(dtype)
+        return Case(
+            inputs=lambda draw: [
+                draw.normal(rows, hidden, dtype=element, grad=True),
+                draw.normal(classes, hidden, dtype=element, std=hidden**-0.5, grad=True),
+                draw.integers(rows, below=classes),
+                _loss_gradient(draw, self.loss_gradient),
+            ],
+            output_grads=1,
+            ours=require("kernelzoo", "linear_cross_entropy"),
+            reference=reference.linear_cross_entropy,
+            peers={
+                "liger": peers.liger_linear_cross_entropy,
+                "liger_large_chunks": partial(peers.liger_linear_cross_entropy, 2048),
+                "compile": peers.compiled(reference.linear_cross_entropy),
+            },
+            loop=True,
+            bytes_moved=3 * (rows + classes) * hidden * element.itemsize,
+            flops=6 * rows * hidden * classes,
+            flops_dtype=element,
+            tokens=rows,
+        )
+
+
+class ScaledLinearCrossEntropy(LinearCrossEntropy):
+    """The same where the loss is divided before `backward`, as by gradient accumulation."""
+
+    params = headline = [[512], [4096], [128256], ["bfloat16"]]
+    loss_gradient = 1 / 3
