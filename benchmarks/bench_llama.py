@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelzoo_bench.asv.benchmark import TokenBenchmark
+from kernelzoo_bench.asv.benchmark import WallClockBenchmark
 from kernelzoo_bench.case import Function, require
 from kernelzoo_bench.workload import Workload
 
@@ -23,7 +23,7 @@ _MODEL_PARTS = ("norm", "mlp", "rope", "loss")
 _PARTS = (*_MODEL_PARTS, "adamw")
 
 
-class LlamaStep(TokenBenchmark):
+class LlamaStep(WallClockBenchmark):
     """The first few layers, with the whole embedding and head.
 
     `kernels` is "stock", "liger", "all", or some of norm, mlp, rope, loss and adamw joined by "+".
@@ -38,7 +38,7 @@ class LlamaStep(TokenBenchmark):
         return _step(model, layers, batch, sequence, kernels)
 
 
-class FullLlamaStep(TokenBenchmark):
+class FullLlamaStep(WallClockBenchmark):
     """All layers. It takes 60 GiB and more, and runs only with KERNELZOO_LARGE=1."""
 
     param_names = ["model", "batch", "sequence", "kernels"]

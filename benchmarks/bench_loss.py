@@ -1,12 +1,13 @@
 """The losses, forward and backward, at Llama 3's vocabulary."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from kernelzoo_bench.asv.benchmark import TokenBenchmark
+from kernelzoo_bench.asv.benchmark import KernelBenchmark, WallClockBenchmark
 from kernelzoo_bench.case import Case, Draw, dtype_named, require
 
 from . import peers
@@ -17,56 +18,57 @@ def _loss_gradient(draw: Draw, value: float = 1.0) -> Tensor:
     return torch.full((), value, device=draw.device)
 
 
-class CrossEntropy(TokenBenchmark):
+def _of_logits(rows: int, classes: int, dtype: str, in_place: bool = False, **options: Any) -> Case:
+    element, eager = dtype_named(dtype), partial(reference.cross_entropy, **options)
+    return Case(
+        inputs=lambda draw: [
+            draw.normal(rows, classes, dtype=element, grad=True),
+            draw.integers(rows, below=classes),
+            _loss_gradient(draw),
+        ],
+        output_grads=1,
+        overwrites=(0,) if in_place else (),
+        ours=partial(require("kernelzoo", "cross_entropy"), inplace_backward=in_place, **options),
+        reference=eager,
+        peers={"compile": peers.compiled(eager)},
+        # Forward reads the logits. Backward reads them again, and writes their gradient.
+        bytes_moved=3 * rows * classes * element.itemsize,
+    )
+
+
+class CrossEntropy(WallClockBenchmark):
     """In a loop, since Liger waits for the GPU and so cannot be captured in a graph."""
 
     param_names = ["rows", "classes", "inplace_backward", "dtype"]
     params = [[512, 4096], [128256], [False, True], ["bfloat16"]]
     headline = [[4096], [128256], [False], ["bfloat16"]]
-    loop: ClassVar[bool] = True
-    options: ClassVar[dict[str, Any]] = {}
 
     def case(self, rows: int, classes: int, inplace_backward: bool, dtype: str) -> Case:
-        element, eager = dtype_named(dtype), partial(reference.cross_entropy, **self.options)
-        liger = {"liger": partial(peers.liger_cross_entropy, inplace_backward)}
-        return Case(
-            inputs=lambda draw: [
-                draw.normal(rows, classes, dtype=element, grad=True),
-                draw.integers(rows, below=classes),
-                _loss_gradient(draw),
-            ],
-            output_grads=1,
-            overwrites=(0,) if inplace_backward else (),
-            ours=partial(
-                require("kernelzoo", "cross_entropy"),
-                inplace_backward=inplace_backward,
-                **self.options,
-            ),
-            reference=eager,
-            peers={**(liger if self.loop else {}), "compile": peers.compiled(eager)},
-            loop=self.loop,
-            # Forward reads the logits. Backward reads them again, and writes their gradient.
-            bytes_moved=3 * rows * classes * element.itemsize,
-            tokens=rows,
-        )
+        case = _of_logits(rows, classes, dtype, inplace_backward)
+        liger = partial(peers.liger_cross_entropy, inplace_backward)
+        return replace(case, peers={"liger": liger, **case.peers}, loop=True, tokens=rows)
 
 
-class CrossEntropyKernels(CrossEntropy):
+class CrossEntropyKernels(KernelBenchmark):
     """The device's time alone, also at GPT-2's odd vocabulary."""
 
-    params = [[32, 512], [50257, 128256], [False], ["bfloat16"]]
-    headline = [[512], [128256], [False], ["bfloat16"]]
-    loop = False
+    param_names = ["rows", "classes", "dtype"]
+    params = [[32, 512], [50257, 128256], ["bfloat16"]]
+    headline = [[512], [128256], ["bfloat16"]]
+    options: ClassVar[dict[str, Any]] = {}
+
+    def case(self, rows: int, classes: int, dtype: str) -> Case:
+        return _of_logits(rows, classes, dtype, **self.options)
 
 
 class CappedCrossEntropy(CrossEntropyKernels):
     """The device's time alone, with Gemma 2's soft cap and vocabulary."""
 
-    params = headline = [[512], [256000], [False], ["bfloat16"]]
+    params = headline = [[512], [256000], ["bfloat16"]]
     options = {"softcap": 30.0}
 
 
-class LinearCrossEntropy(TokenBenchmark):
+class LinearCrossEntropy(WallClockBenchmark):
     """Llama 3.1 8B's head with its loss, in a loop, with gradients for x and the weight."""
 
     param_names = ["rows", "hidden", "classes", "dtype"]

@@ -17,8 +17,8 @@ from kernelzoo_bench.suites import load_suites
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
     "benchmarks/bench_fp8.py": "7617a51c",
-    "benchmarks/bench_llama.py": "88005b61",
-    "benchmarks/bench_loss.py": "fe99111b",
+    "benchmarks/bench_llama.py": "ca24d466",
+    "benchmarks/bench_loss.py": "187e8e9f",
     "benchmarks/bench_mlp.py": "61986b54",
     "benchmarks/bench_norm.py": "43408c00",
     "benchmarks/bench_optim.py": "dd7870d7",
@@ -37,10 +37,10 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/accuracy.py": "2ca8eaff",
     "src/kernelzoo_bench/measure/ceilings.py": "efeeff01",
     "src/kernelzoo_bench/measure/effort.py": "bd4ff42b",
-    "src/kernelzoo_bench/measure/harness.py": "dd393d77",
+    "src/kernelzoo_bench/measure/harness.py": "d350fbda",
     "src/kernelzoo_bench/measure/memory.py": "19cdb19d",
     "src/kernelzoo_bench/measure/ring.py": "9162e193",
-    "src/kernelzoo_bench/measure/timers.py": "a5916e81",
+    "src/kernelzoo_bench/measure/timers.py": "629b9d31",
     "src/kernelzoo_bench/measure/waiting.py": "ddc5d0c5",
 }
 TIMERS = ("ceilings", "effort", "harness", "memory", "ring", "timers", "waiting", "accuracy")

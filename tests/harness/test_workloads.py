@@ -151,7 +151,16 @@ def test_time_call_takes_a_step():
 
 
 def test_profile_takes_the_sizes_and_the_kernels(tiny_llama, tmp_path, capsys):
-    command = ["profile", "FullLlamaStep", "--trace-dir", str(tmp_path), "--active", "1"]
+    command = [
+        "profile",
+        "FullLlamaStep",
+        "--trace-dir",
+        str(tmp_path),
+        "--active",
+        "1",
+        "--top",
+        "99",
+    ]
     command += [f"-pmodel={tiny_llama}", "-pbatch=2", "-psequence=9"]
     assert main([*command, "-pkernels=loss+adamw"]) == 0
     printed = capsys.readouterr().out

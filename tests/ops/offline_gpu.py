@@ -147,8 +147,17 @@ def _launches(capability, function, arguments):
     ]
 
 
+def _adopt_environment(variables):
+    os.environ.clear()
+    os.environ.update(variables)
+
+
 def in_subprocess(capability, function, *arguments):
     """Call `function` on CPU tensors as if they were on such a GPU, and return its launches."""
-    context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"), ProcessPoolExecutor(1, context) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])  # Or each call would spend seconds on that import.
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
+        ProcessPoolExecutor(1, context, _adopt_environment, (dict(os.environ),)) as pool,
+    ):
         return pool.submit(_launches, capability, function, arguments).result()

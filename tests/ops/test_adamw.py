@@ -1,6 +1,7 @@
 import copy
 import io
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -83,19 +84,29 @@ def test_groups_schedulers_and_parameters_that_skip_steps(backend, monkeypatch):
     assert_like_torch(backend, train)
 
 
-def test_state_dicts_pass_to_torch_and_back(backend):
+def reloaded(kind, params, source):
+    torch.save(source.state_dict(), file := io.BytesIO())
+    optimizer = kind(params, lr=0.5)
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    return optimizer
+
+
+def test_resumes_from_torchs_state_dict_and_its_own(backend):
     def train(kind, params, draw):
-        saved = None
-        for own in (torch.optim.AdamW, kind, kind, torch.optim.AdamW):
-            optimizer = own(params, lr=0.5 if saved else 0.05, amsgrad=not saved)
-            if saved:
-                optimizer.load_state_dict(torch.load(io.BytesIO(saved)))
-            step(optimizer, draw)
-            torch.save(optimizer.state_dict(), file := io.BytesIO())
-            saved = file.getvalue()
+        step(optimizer := torch.optim.AdamW(params, lr=0.05, amsgrad=True), draw)
+        for _ in range(2):
+            step(optimizer := reloaded(kind, params, optimizer), draw)
         return optimizer
 
     assert_like_torch(backend, train, shapes=SHAPES[:4])
+
+
+def test_torch_resumes_from_its_state_dict(backend):
+    step(ours := kz.optim.AdamW(params := parameters(backend.draw()), lr=0.05), backend.draw(1))
+    theirs = reloaded(torch.optim.AdamW, copy.deepcopy(params), ours)
+    for optimizer in (ours, theirs):
+        step(optimizer, backend.draw(2))
+    torch.testing.assert_close(everything(ours), everything(theirs))
 
 
 def test_moved_parameters_and_replaced_state_are_followed(backend):
@@ -190,16 +201,21 @@ def test_compiles_for_the_gpu():
 
 
 @pytest.mark.gpu
-def test_follows_torchs_fused_kernel_in_bf16(cuda):
-    results = []
-    for kind in (kz.optim.AdamW, lambda *a, **k: torch.optim.AdamW(*a, **k, fused=True)):
-        optimizer, draw = kind(parameters(cuda.draw(), torch.bfloat16), lr=0.01), cuda.draw(1)
+def test_bf16_is_as_near_to_exact_as_torchs_fused_kernel(cuda):
+    def trained(kind, dtype):
+        start = parameters(cuda.draw(), torch.bfloat16)
+        optimizer = kind([Parameter(param.detach().to(dtype)) for param in start], lr=0.01)
+        draw = cuda.draw(1)
         for _ in range(20):
             step(optimizer, draw)
-        results.append(everything(optimizer))
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours == theirs).float().mean() > 0.95
-        torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.002)
+        return everything(optimizer)
+
+    exact = trained(torch.optim.AdamW, torch.float64)
+    fused = trained(partial(torch.optim.AdamW, fused=True), torch.bfloat16)
+    for ours, theirs, truth in zip(
+        trained(kz.optim.AdamW, torch.bfloat16), fused, exact, strict=True
+    ):
+        assert (ours - truth).norm() < 1.05 * (theirs - truth).norm()
 
 
 @pytest.mark.gpu

@@ -111,10 +111,19 @@ def test_options_and_bias_in_pieces(backend, dtype, small_pieces, reduction, opt
     assert_right(inputs, biased, reduction=reduction, **OPTIONS[options])
 
 
-def test_a_long_batch_sums_the_weight_gradient_in_fp32(backend, small_pieces):
-    rows = 105 if backend.name == "interpreter" else 2001
-    assert tiles.pieces(rows, 8, CLASSES, 2, weight_grad=True).wide_sum
-    assert_right(case(backend.draw(), backend.dtypes[-1], (rows,), hidden=8))
+@pytest.mark.parametrize(("rows", "wide_rows"), [(40, 7), (105, CLASSES)])
+def test_frequent_labels_are_rounded_once(backend, small_pieces, monkeypatch, rows, wide_rows):
+    monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
+    assert tiles.pieces(rows, 8, CLASSES, 2, weight_grad=True).wide_rows == wide_rows
+    x, weight, target = case(backend.draw(), torch.float16, (rows,), hidden=8)
+    target = target.masked_fill(target < 0, target[0])
+    run = gradients(kz.linear_cross_entropy, reduction="sum")
+    in_pieces = run(x, weight, target)[2]
+    assert_right([x, weight, target])
+    monkeypatch.setattr(tiles, "_LEAST_PIECE_ROWS", 128)
+    forget_plans()
+    same = in_pieces == run(x, weight, target)[2]
+    assert same[target].float().mean() > 0.9  # fp32's own order of addition may tip a rounding.
 
 
 @pytest.mark.parametrize("rows", [0, 1, 512, 1537, 4096, 8191, 8192, 30000, 131072])
@@ -124,7 +133,7 @@ def test_pieces_cover_the_batch_with_few_roundings(rows):
         assert sum(pieces.sizes) == rows
         assert all(pieces.sizes)
         assert len(pieces.sizes) > 1 or rows <= 1536
-        if weight_grad and not pieces.wide_sum:
+        if weight_grad and pieces.wide_rows < 128256:
             assert len(pieces.sizes) <= 5
         else:
             assert max(pieces.sizes, default=0) <= 1536

@@ -129,6 +129,15 @@ def test_report_and_undo(device):
     assert wrapped(**batch(device)).logits is not None
 
 
+def test_undo_refuses_a_module_whose_class_has_changed_again(device):
+    report = kz.patch(build(device))
+    norm = report.model.model.norm
+    torch.nn.utils.parametrize.register_parametrization(norm, "weight", torch.nn.Identity())
+    with pytest.raises(ValueError, match="model.norm has become a Parametrized"):
+        report.undo()
+    assert "gated_mlp" in our_ops(report.model, batch(device))
+
+
 def test_unknown_models_and_options_are_named(device):
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
     with pytest.raises(ValueError, match="GPT2Model of type 'gpt2'; expected .* llama, mistral"):

@@ -105,6 +105,12 @@ def patch(
 def unpatch(model: Module) -> None:
     """Put transformers' own code back. A model that is not patched stays as it is."""
     _check_module(model)
+    for name, module in model.named_modules():
+        if hasattr(type(module), _STOCK) and _STOCK not in vars(type(module)):
+            raise ValueError(
+                f"{name or 'the root'} has become a {type(module).__name__} since it was patched; "
+                "expected to patch and unpatch before a library such as FSDP changes its class"
+            )
     for module in model.modules():
         if stock := vars(type(module)).get(_STOCK):
             _become(module, stock)

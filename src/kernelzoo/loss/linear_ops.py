@@ -14,9 +14,9 @@ from torch import Tensor
 from ..runtime import checks
 from ..runtime.dispatch import NAMESPACE, autocasting, eager_apply, is_eager, take_saved
 from ..runtime.plans import Planned
-from . import portable, routes
+from . import head, portable, routes
 from .arguments import Options, check_head, check_head_types
-from .routes import Gradients, Wanted
+from .head import Gradients, Wanted
 
 _NOTHING = (False, False, False)
 
@@ -86,7 +86,7 @@ def _head(
     for grad in rest:
         checks.typed_tensors({"x": (x, checks.FLOATS), "grad": (grad, (torch.float32,))})
         checks.shape("grad", grad, routes.loss_shape(target, options), "like the loss")
-    run = routes.head(x, weight, target, options, wanted)
+    run = head.plan(x, weight, target, options, wanted)
     if biased:
         return lambda x, weight, target, bias, grad=None: run(x, weight, target, bias, grad)
     return lambda x, weight, target, grad=None: run(x, weight, target, None, grad)

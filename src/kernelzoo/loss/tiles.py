@@ -9,9 +9,9 @@ VECTOR_BYTES = 16
 REDUCE_BLOCK, REDUCE_WARPS = 4096, 16
 RESCALE_BLOCK, RESCALE_WARPS, RESCALE_PROGRAMS_PER_MULTIPROCESSOR = 8192, 8, 8
 
-# Each piece of a batch rounds the weight's gradient once more. With five, its error is 1.4 times
-# that of a single product.
+# Each piece of a batch rounds the weight's gradient once more, outside the rows kept in fp32.
 _MOST_ROUNDINGS = 5
+_FREQUENT_LABELS = 256
 # With fewer rows, adding a piece to the weight's gradient is bound by memory.
 _LEAST_PIECE_ROWS = 1024
 _SMALL_PIECE_BYTES = 64 << 20
@@ -56,22 +56,24 @@ class Pieces:
     """How a batch goes through the head."""
 
     sizes: list[int]
-    wide_sum: bool = False
-    """Whether the weight's gradient is added up in fp32."""
+    wide_rows: int
+    """How many rows of the weight's gradient need a sum in fp32, beside or in place of its own."""
 
 
 def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Pieces:
     """A piece's logits take about 3/8 of the weight's memory, if that leaves them enough rows."""
     small = _SMALL_PIECE_BYTES // max(classes * itemsize, 1)
     most = max(_LEAST_PIECE_ROWS, hidden * 3 // 8, small) // _PIECE_UNIT * _PIECE_UNIT
-    count, wide_sum = ceil_div(rows, most), False
-    if weight_grad and itemsize < 4 and count > _MOST_ROUNDINGS:
-        # An fp32 sum takes as much memory as the logits of 2 * hidden rows.
-        wide_sum = rows > _MOST_ROUNDINGS * (most + 2 * hidden)
-        count = count if wide_sum else _MOST_ROUNDINGS
+    count, wide_rows = ceil_div(rows, most), 0
+    if weight_grad and itemsize < 4 and count > 1:
+        # An fp32 sum of it all takes as much memory as the logits of 2 * hidden rows.
+        if 2 * hidden <= small or rows > _MOST_ROUNDINGS * (most + 2 * hidden):
+            wide_rows = classes
+        else:
+            count, wide_rows = min(count, _MOST_ROUNDINGS), min(classes, _FREQUENT_LABELS)
     # The larger ones go first, when the least of x's gradient exists.
     sizes = []
     for left in range(count, 0, -1):
         sizes.append(min(rows, ceil_div(rows, left * _PIECE_UNIT) * _PIECE_UNIT))
         rows -= sizes[-1]
-    return Pieces(sizes, wide_sum)
+    return Pieces(sizes, wide_rows)

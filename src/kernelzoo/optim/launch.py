@@ -67,19 +67,22 @@ class Update:
         self._steps = [(prepare, _PREPARE), *([(update, _UPDATE)] if programs else [])]
         self._chain: Chain | None = None
 
-    def __call__(self, slots: Sequence[Slot], grads: Sequence[Tensor], settings: Settings) -> None:
+    def __call__(self, grads: Sequence[Tensor], settings: Settings) -> None:
         """Every call has the same kinds of `settings`."""
         lr, beta1, beta2, eps, weight_decay, grad_scale, found_inf = settings
-        addresses = self._for_upload([grad.data_ptr() for grad in grads])
         given = {
-            "table": self._table.to(self._where, non_blocking=True),
-            "grads": addresses.to(self._where, non_blocking=True),
+            "table": self._table,
+            "grads": self._for_upload([grad.data_ptr() for grad in grads]),
             "factors": self._new_factors(),
-            "lr_tensor": lr if isinstance(lr, Tensor) else None,
+            "lr_tensor": lr,
             "grad_scale": grad_scale,
             "found_inf": found_inf,
         }
-        tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+        tensors = {
+            name: value.to(self._where, non_blocking=True)
+            for name, value in given.items()
+            if isinstance(value, Tensor)
+        }
         self._chain = self._chain or Chain([*tensors, *_NUMBERS], self._steps)
         numbers = (0.0 if isinstance(lr, Tensor) else lr, 1 - beta1, 1 - beta2, weight_decay, eps)
         self._chain.run([*tensors.values()], numbers)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Slot(NamedTuple):
-    """A parameter with its state. All but `step` are dense, and laid out alike."""
+    """A parameter with its state. For the kernels, all but `step` are dense and laid out alike."""
 
     param: Tensor
     exp_avg: Tensor

@@ -1,14 +1,16 @@
-"""Plain matrix products. BLAS is always given its output, which keeps autocast out of it."""
+"""Plain matrix products, in the dtype of their factors whatever autocast says."""
 
 import torch
 from torch import Tensor
+
+from .dispatch import autocasting
 
 # 256 rows of fp32, the most that one tile takes, then span less than 2 GiB.
 _LONGEST_STRIDE = 1 << 21
 
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    if out is None:
+    if out is None and autocasting():  # It leaves a product alone that is given its output.
         out = left.new_empty((left.shape[0], right.shape[1]))
     return torch.mm(compact(left), compact(right), out=out)
 

@@ -88,6 +88,13 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     return False
 
 
+def dense_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have no gaps, and each element at the same place."""
+    steps = zip(first.shape, first.stride(), second.stride(), strict=True)
+    dense = span_bytes(first) == first.nbytes and not overlaps_itself(first)
+    return first.numel() == 0 or (dense and all(size == 1 or a == b for size, a, b in steps))
+
+
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether any byte belongs to both. Column slices of one buffer interleave but share none."""
     return np.shares_memory(np.asarray(_Addresses(first)), np.asarray(_Addresses(second)))

@@ -86,7 +86,7 @@ class KernelBenchmark(ABC):
 
     @_tracks(figures.latency, "seconds")
     def track_latency(self, *params: Param) -> Tracked:
-        """Device time of one call, from a CUDA graph on a cold L2, or else its wall time."""
+        """Device time of one call, from a CUDA graph on a cold L2."""
         return _tracked(figures.latency(self.measurement))
 
     @_tracks(figures.host_cost, "seconds", host_clock=True, witness="track_host_cost_vs_native")
@@ -165,13 +165,23 @@ def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
     return time_call
 
 
-class TokenBenchmark(KernelBenchmark):
-    """For cases that say how many `tokens` a call processes."""
+class WallClockBenchmark(KernelBenchmark):
+    """For loops and workloads. Their times move with the host's speed, as their baseline's do."""
 
-    @_tracks(figures.token_rate, "tokens/s", higher_is_better=True)
+    @_tracks(figures.latency, "seconds", witness="track_speedup")
+    def track_latency(self, *params: Param) -> Tracked:
+        """Wall time of one call, until the device has finished it."""
+        return _tracked(figures.latency(self.measurement))
+
+    @_tracks(figures.token_rate, "tokens/s", higher_is_better=True, witness="track_speedup")
     def track_tokens_per_second(self, *params: Param) -> Tracked:
-        """The case's tokens over its latency."""
+        """The case's `tokens` over its latency."""
         return _tracked(figures.token_rate(self.measurement))
+
+    @_tracks(figures.ceiling_share, "%", higher_is_better=True, witness="track_speedup")
+    def track_ceiling_share(self, *params: Param) -> Tracked:
+        """GB/s or TFLOP/s, as a share of what this card was measured to reach."""
+        return _tracked(figures.ceiling_share(self.measurement))
 
 
 @cache

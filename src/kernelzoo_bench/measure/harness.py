@@ -60,21 +60,11 @@ def measure(
         return Measurement(case_id, "wrong", str(error))
     announce(EAGER)
     entrants[EAGER] = admit(case.reference)
-    absent = dict(without or {})
-    for name, load in case.peers.items():
-        if name in (OURS, EAGER):
-            raise ValueError(f"a peer is named {name!r}, which is reserved; rename it")
-        if name in absent:
-            continue
-        announce(name)
-        if device.type != "cuda":
-            absent[name] = "peers are measured on a GPU only"
-            continue
-        try:
-            entrants[name] = admit(load(), slack=PEER_SLACK)
-        except Exception as error:
-            torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
-            absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
+
+    def admit_peer(name: str, function: Function) -> None:
+        entrants[name] = admit(function, slack=PEER_SLACK)
+
+    absent = admit_peers(case.peers, admit_peer, device, without, announce)
 
     announce("the timers")
     latency, host, steady = _time(entrants, ring, device, effort, looping)
@@ -94,6 +84,32 @@ def measure(
         wall_clock=looping,
         tokens=case.tokens,
     )
+
+
+def admit_peers(
+    loaders: Mapping[str, Callable[[], Function]],
+    admit: Callable[[str, Function], None],
+    device: torch.device,
+    without: Mapping[str, str] | None,
+    announce: Callable[[str], None],
+) -> dict[str, str]:
+    """Load each peer and hand it to `admit`, which may raise. Return why the others are absent."""
+    absent = dict(without or {})
+    for name, load in loaders.items():
+        if name in (OURS, EAGER):
+            raise ValueError(f"a peer is named {name!r}, which is reserved; rename it")
+        if name in absent:
+            continue
+        announce(name)
+        if device.type != "cuda":
+            absent[name] = "peers are measured on a GPU only"
+            continue
+        try:
+            admit(name, load())
+        except Exception as error:
+            torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
+            absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
+    return absent
 
 
 def summary(error: BaseException) -> str:

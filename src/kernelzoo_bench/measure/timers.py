@@ -78,7 +78,7 @@ class Graph:
 
 def device_times(graphs: Mapping[str, Graph], rounds: int) -> Samples:
     # All rounds are queued before any is read, so the GPU never waits for the host.
-    queued = [(name, graph.enqueue()) for name, graph in _in_turn(graphs, rounds)]
+    queued = [(name, graph.enqueue()) for name, graph in in_turn(graphs, rounds)]
     torch.cuda.synchronize()
     return {name: [read() for owner, read in queued if owner == name] for name in graphs}
 
@@ -91,7 +91,7 @@ def host_times(
     sets = ring.sets[:_HOST_CALLS]
     gc.disable()
     try:
-        for name, run in _in_turn(runs, rounds):
+        for name, run in in_turn(runs, rounds):
             ring.restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
             ring.restore()
@@ -111,13 +111,13 @@ def loop_times(
 ) -> Samples:
     """Time back-to-back calls from Python, until the device has finished the last of them."""
     samples: Samples = {name: [] for name in runs}
-    for name, run in _in_turn(runs, rounds):
+    for name, run in in_turn(runs, rounds):
         ring.restore()
         # One call takes the processor's caches back, and shows how many more will fill a sample.
-        once = waited_seconds(partial(run, *ring.sets[0]), device)[0]
+        once = waited_seconds(partial(run, *ring.sets[0]), device)
         sets = ring.sets[: min(_HOST_CALLS, math.ceil(_LOOP_SECONDS / once))]
         ring.restore()
-        samples[name].append(waited_seconds(partial(_each, run, sets), device)[0] / len(sets))
+        samples[name].append(waited_seconds(partial(_each, run, sets), device) / len(sets))
     return samples
 
 
@@ -126,16 +126,15 @@ def _each(run: Callable[..., object], sets: Sequence[Sequence[object]]) -> None:
         run(*inputs)
 
 
-def waited_seconds(call: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """Return the time until an idle device has done a call's work, and until the call returned."""
+def waited_seconds(call: Callable[[], object], device: torch.device) -> float:
+    """Return the time from a call on an idle device until its work is done."""
     synchronize(device)
     gc.disable()
     try:
         start = time.perf_counter()
         call()
-        issued = time.perf_counter()
         synchronize(device)
-        return time.perf_counter() - start, issued - start
+        return time.perf_counter() - start
     finally:
         gc.enable()
 
@@ -160,7 +159,7 @@ def steady_device_time(run: Callable[..., Outputs], ring: Ring) -> float:
     return median(sample(11)[""])
 
 
-def _in_turn(timed: Mapping[str, Timed], rounds: int) -> Iterator[tuple[str, Timed]]:
+def in_turn(timed: Mapping[str, Timed], rounds: int) -> Iterator[tuple[str, Timed]]:
     """Start each round one implementation later, so that none always goes first."""
     items = list(timed.items())
     for round_ in range(rounds):

@@ -2,21 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
-from ..case import Draw, Unavailable
+from ..case import Draw, Outputs
 from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
 from ..workload import REQUEST_VARIABLE, SetUp, Workload
 from . import ceilings
 from .accuracy import Oracle, WrongResult
 from .effort import Effort
-from .harness import PEER_SLACK, short, summary
+from .harness import PEER_SLACK, admit_peers, short, summary
 from .memory import held_bytes, peak_bytes
-from .timers import synchronize, waited_seconds
+from .timers import Samples, in_turn, synchronize, waited_seconds
 
 # A turn starts from an empty memory cache, since near a full card one implementation's blocks
 # would fragment the next one's. So turns are few, and each warms up again.
@@ -41,60 +40,43 @@ def measure(
     before = held_bytes(device)
     try:
         state = workload.build(Draw(device))
-        truth, eager = workload.truth(state), workload.probe(state, workload.reference)
+        judge, eager_error = _judge(workload, state)
     except torch.OutOfMemoryError as error:
         return Measurement(case_id, "skipped", _too_large(error))
-    oracle = Oracle.from_outputs(truth, eager)
 
     announce(OURS)
+    set_ups = {OURS: workload.ours, EAGER: workload.reference}
     try:
-        errors = {OURS: oracle.judge(workload.probe(state, workload.ours))}
+        errors = {OURS: judge(workload.ours, 2), EAGER: eager_error}
     except WrongResult as error:
         synchronize(device)
         return Measurement(case_id, "wrong", str(error))
-    errors[EAGER] = oracle.judge(eager)
-    set_ups, absent = {OURS: workload.ours, EAGER: workload.reference}, dict(without or {})
-    for name, load in workload.peers.items():
-        if name in set_ups:
-            raise ValueError(f"a peer is named {name!r}, which is reserved; rename it")
-        if device.type != "cuda":
-            absent.setdefault(name, "peers are measured on a GPU only")
-        if name in absent:
-            continue
-        announce(name)
-        try:
-            errors[name] = oracle.judge(workload.probe(state, set_up := load()), PEER_SLACK)
-            set_ups[name] = set_up
-        except Exception as error:
-            torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
-            absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
-    del truth, eager, oracle
+
+    def admit(name: str, set_up: SetUp) -> None:
+        errors[name], set_ups[name] = judge(set_up, PEER_SLACK), set_up
+
+    absent = admit_peers(workload.peers, admit, device, without, announce)
 
     announce("the timers")
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in set_ups}
+    samples: Samples = {name: [] for name in set_ups}
     peaks = dict.fromkeys(set_ups, 0)
-    take_turn = partial(_turn, state, device, effort)
-    for turn, first in enumerate(range(0, effort.rounds, _ROUNDS_PER_TURN)):
-        names = list(samples)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            try:
-                times, peak = take_turn(set_ups[name], min(_ROUNDS_PER_TURN, effort.rounds - first))
-            except torch.OutOfMemoryError as error:
-                if name == OURS:
-                    raise
-                if name == EAGER:
-                    return Measurement(case_id, "skipped", _too_large(error))
-                absent[name] = summary(error)
-                del samples[name]
-                continue
+    turns = [min(_ROUNDS_PER_TURN, left) for left in range(effort.rounds, 0, -_ROUNDS_PER_TURN)]
+    for number, (name, set_up) in enumerate(in_turn(set_ups, len(turns))):
+        if name in absent:
+            continue
+        try:
+            times, peak = _turn(state, device, effort, set_up, turns[number // len(set_ups)])
+        except torch.OutOfMemoryError as error:
+            if name == OURS:
+                raise
+            if name == EAGER:
+                return Measurement(case_id, "skipped", _too_large(error))
+            absent[name] = summary(error)
+            del samples[name]
+        else:
             samples[name] += times
             peaks[name] = max(peaks[name], peak - before)
-    timings = {}
-    for name, times in samples.items():
-        waited, issued = (short(list(column)) for column in zip(*times, strict=True))
-        timings[name] = Timing(
-            waited, issued if device.type == "cuda" else [], peaks[name], errors[name]
-        )
+    timings = {n: Timing(short(times), [], peaks[n], errors[n]) for n, times in samples.items()}
     return Measurement(
         case_id,
         "ok",
@@ -107,6 +89,17 @@ def measure(
         wall_clock=device.type == "cuda",
         tokens=workload.tokens,
     )
+
+
+def _judge(workload: Workload, state: Any) -> tuple[Callable[[SetUp, float], float], float]:
+    """Return a judge that holds no device memory, and the reference's own error."""
+
+    def probe(set_up: SetUp) -> Outputs:
+        return tuple(output.cpu() for output in workload.probe(state, set_up))
+
+    truth, eager = tuple(t.cpu() for t in workload.truth(state)), probe(workload.reference)
+    oracle = Oracle.from_outputs(truth, eager)
+    return lambda set_up, slack: oracle.judge(probe(set_up), slack), oracle.judge(eager)
 
 
 def _why_not(workload: Workload, device: torch.device) -> str | None:
@@ -129,8 +122,8 @@ def _too_large(error: Exception) -> str:
 
 def _turn(
     state: Any, device: torch.device, effort: Effort, set_up: SetUp, rounds: int
-) -> tuple[list[tuple[float, float]], int]:
-    """Return each step's wall and host times, and the most memory that was held."""
+) -> tuple[list[float], int]:
+    """Return each step's wall time, and the most memory that was held."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
     with set_up(state) as step:

@@ -1,0 +1,153 @@
+"""The plan for `linear_cross_entropy`: the head's products, a piece of the batch at a time."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..runtime import dispatch
+from ..runtime.blas import add_product, as_matrix, compact, product
+from ..runtime.sizes import ceil_div
+from . import routes, tiles
+from .arguments import Options
+
+Wanted = tuple[bool, bool, bool]
+"""Which of x, the weight and the bias need a gradient."""
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+_ROW_UNIT = 64  # Rows of logits start on whole cache lines, which cuBLAS's fast kernels need.
+
+
+def plan(
+    x: Tensor, weight: Tensor, target: Tensor, options: Options, wanted: Wanted
+) -> Callable[..., tuple[Tensor, Gradients]]:
+    """Return a function of x, the weight, target, bias and the loss's gradient (None for 1).
+
+    Each piece's logits become their gradient, and go into the other gradients before the next
+    piece is begun.
+    """
+    (classes, hidden), rows = weight.shape, target.numel()
+    for_x, for_weight, for_bias = wanted
+    steps = routes.steps_for(x.device, classes, options)
+    pieces = tiles.pieces(rows, hidden, classes, x.element_size(), for_weight)
+    new_loss, new_records = routes.allocators(target, options)
+    differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
+    stride, work = ceil_div(classes, _ROW_UNIT) * _ROW_UNIT, []
+    for first, size in zip(accumulate(pieces.sizes, initial=0), pieces.sizes, strict=False):
+        example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
+        step = steps.both(example, first) if differentiate else steps.forward(example, first)
+        new_logits = dispatch.empty((size, classes), x.dtype, x.device, (stride, 1))
+        work.append((slice(first, first + size), new_logits, step))
+    count = steps.reduce(rows) if differentiate and options.reduction == "mean" else None
+    reduce = None if unreduced else steps.reduce(rows)
+
+    def run(
+        x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, grad: Tensor | None
+    ) -> tuple[Tensor, Gradients]:
+        matrix, weight, target = as_matrix(x), compact(weight), target.contiguous().view(-1)
+        loss, kept = new_loss(), new_records()
+        grad_rows, grad_weight, grad_bias = [], _WeightGradient(pieces, target), None
+        for piece, new_logits, step in work:
+            own, logits = compact(matrix[piece]), new_logits()
+            _project(own, weight, bias, target[piece], logits)
+            if not differentiate:
+                step(logits, target, None, kept, loss if unreduced else None)
+            else:
+                if count and piece.start == 0:  # Only now, so that the GPU already has work.
+                    count(target, None, kept, None)
+                step(logits, target, kept, grad)
+                if for_x:
+                    grad_rows.append(_input_gradient(logits, weight, target[piece]))
+                if for_weight:
+                    grad_weight.add(logits, own)
+                if for_bias:
+                    part = logits.sum(0, dtype=torch.float32)
+                    grad_bias = part if grad_bias is None else grad_bias.add_(part)
+            del logits  # The next piece takes its memory.
+        if reduce:
+            reduce(target, None, kept, loss)
+        grad_x = torch.cat(grad_rows) if len(grad_rows) > 1 else next(iter(grad_rows), None)
+        return loss, (
+            _finished(grad_x, x) if for_x else None,
+            _finished(grad_weight.result(), weight) if for_weight else None,
+            _finished(grad_bias, bias) if for_bias and bias is not None else None,
+        )
+
+    return run
+
+
+class _WeightGradient:
+    """A sum over pieces. In half precision each piece rounds it once more.
+
+    That shows in the rows of frequent labels, which are the largest and get a term from every
+    piece. So those rows are also added up in fp32, or all rows are where `pieces` says so.
+    """
+
+    def __init__(self, pieces: tiles.Pieces, target: Tensor) -> None:
+        self._pieces, self._target = pieces, target
+        self._total: Tensor | None = None
+        self._frequent: tuple[Tensor, Tensor] | None = None
+
+    def add(self, grad_logits: Tensor, x: Tensor) -> None:
+        classes, wide_rows = grad_logits.shape[1], self._pieces.wide_rows
+        if self._total is not None:
+            add_product(self._total, grad_logits.T, x)
+        elif wide_rows == classes:
+            self._total = x.new_zeros((classes, x.shape[1]), dtype=torch.float32)
+            add_product(self._total, grad_logits.T, x)
+        else:
+            self._total = product(grad_logits.T, x)
+            if wide_rows:
+                labels = _most_frequent(self._target, classes, wide_rows)
+                self._frequent = labels, x.new_zeros((wide_rows, x.shape[1]), dtype=torch.float32)
+        if self._frequent:
+            labels, total = self._frequent
+            add_product(total, grad_logits.index_select(1, labels).T, x)
+
+    def result(self) -> Tensor | None:
+        if self._total is not None and self._frequent:
+            labels, total = self._frequent
+            self._total[labels] = total.to(self._total.dtype)
+        return self._total
+
+
+def _most_frequent(target: Tensor, classes: int, count: int) -> Tensor:
+    # Keys are distinct, so that ties always break the same way. Ignored labels count for class 0.
+    keys = torch.arange(classes, device=target.device)
+    keys.index_add_(0, _columns(target, classes), keys.new_full(target.shape, classes))
+    return keys.topk(count).indices
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, out: Tensor) -> None:
+    if bias is None:
+        product(x, weight.T, out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+    if x.dtype == torch.float32 and len(weight):
+        # The label's logit goes into the loss whole, and fp32 is fine enough to show its error.
+        columns = _columns(labels, len(weight))
+        exact = (x.double() * weight[columns]).sum(1) + (0 if bias is None else bias[columns])
+        out.scatter_(1, columns[:, None], exact.float()[:, None])
+
+
+def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    if weight.dtype != torch.float32:
+        return product(grad_logits, weight)
+    # The label's term is by far the largest. Inside the sum it would make every later addition
+    # round at its size.
+    columns = _columns(labels, len(weight))[:, None]
+    largest = grad_logits.gather(1, columns)
+    others = product(grad_logits.scatter_(1, columns, 0), weight)
+    grad_logits.scatter_(1, columns, largest)
+    return others.addcmul_(largest, weight[columns[:, 0]])
+
+
+def _columns(labels: Tensor, classes: int) -> Tensor:
+    return labels.clamp(0, classes - 1).long()
+
+
+def _finished(gradient: Tensor | None, of: Tensor) -> Tensor:
+    if gradient is None:  # The batch is empty.
+        return of.new_zeros(of.shape)
+    return gradient.to(of.dtype) if gradient.dim() == of.dim() else gradient.view(of.shape)
