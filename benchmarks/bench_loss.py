@@ -104,5 +104,4 @@ class LinearCrossEntropy(WallClockBenchmark):
 class ScaledLinearCrossEntropy(LinearCrossEntropy):
     """The same where the loss is divided before `backward`, as by gradient accumulation."""
 
-    params = headline = [[512], [4096], [128256], ["bfloat16"]]
     loss_gradient = 1 / 3

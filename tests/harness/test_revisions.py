@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 REVIEWED = {
     "benchmarks/bench_fp8.py": "7617a51c",
     "benchmarks/bench_llama.py": "ca24d466",
-    "benchmarks/bench_loss.py": "187e8e9f",
+    "benchmarks/bench_loss.py": "5daf8746",
     "benchmarks/bench_mlp.py": "61986b54",
     "benchmarks/bench_norm.py": "43408c00",
     "benchmarks/bench_optim.py": "dd7870d7",

@@ -155,8 +155,14 @@ def test_frozen_arguments_with_early_gradients(backend, small_pieces, frozen):
     assert_right(inputs)
 
 
-def test_early_gradients_survive_a_second_backward(backend):
-    x, weight, target = case(backend.draw())
+@pytest.fixture(params=["one piece", "several"])
+def any_pieces(request):
+    if request.param == "several":
+        request.getfixturevalue("small_pieces")
+
+
+def test_early_gradients_survive_a_second_backward(backend, any_pieces):
+    x, weight, target = case(backend.draw(), hidden=8)
     loss = kz.linear_cross_entropy(x, weight, target)
     first = torch.autograd.grad(3 * loss, (x, weight), retain_graph=True)
     kept = [gradient.clone() for gradient in first]
@@ -165,10 +171,12 @@ def test_early_gradients_survive_a_second_backward(backend):
     assert_same_bits(torch.autograd.grad(3 * loss, (x, weight)), kept)
 
 
-def test_early_gradients_compile(backend):
+def test_early_gradients_compile(backend, any_pieces):
     torch.compiler.reset()
-    inputs = case(backend.draw())
-    compiled = torch.compile(kz.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    inputs = case(backend.draw(), hidden=8)
+    compiled = torch.compile(
+        kz.linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     assert_same_bits(gradients(compiled)(*inputs), gradients(kz.linear_cross_entropy)(*inputs))
 
 
@@ -212,7 +220,9 @@ def test_module(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "classes"), [(5000, 50257), (3000, 128256), (12000, 32000)])
+@pytest.mark.parametrize(
+    ("rows", "classes"), [(900, 50257), (5000, 50257), (3000, 128256), (12000, 32000)]
+)
 def test_real_sizes_with_frequent_labels(whole_card, rows, classes):
     """Text repeats its labels, so that every piece adds to the same rows of the weight."""
     draw = whole_card.draw()
@@ -220,3 +230,11 @@ def test_real_sizes_with_frequent_labels(whole_card, rows, classes):
     target = (classes ** torch.rand(rows, device="cuda", generator=draw.generator)).long() - 1
     for _ in range(2):  # The second call takes the direct launcher.
         assert_right([x, weight, target])
+
+
+def test_compiles_under_autocast(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(kz.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    with torch.autocast(backend.device.type, backend.dtypes[-1]):
+        found = [gradients(f)(*case(backend.draw())) for f in (compiled, kz.linear_cross_entropy)]
+    assert_same_bits(*found)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..runtime import dispatch
 from ..runtime.blas import add_product, as_matrix, compact, product
+from ..runtime.layout import row_count
 from ..runtime.sizes import ceil_div
 from . import routes, tiles
 from .arguments import Options
@@ -19,13 +20,28 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _ROW_UNIT = 64  # Rows of logits start on whole cache lines, which cuBLAS's fast kernels need.
 
 
+def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
+    """For a batch of one piece, return the shape of its logits with their padding.
+
+    Their gradient is smaller than the weight's, so it is the one to keep and scale.
+    """
+    (classes, hidden), rows = weight.shape, row_count(x)
+    if classes > 0 and 0 < rows <= tiles.piece_rows(hidden, classes, x.element_size()):
+        return rows, _padded(classes)
+    return None
+
+
+def deferred_gradient(grad_logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    return product(grad_logits[:, : weight.shape[0]].T, as_matrix(x))
+
+
 def plan(
-    x: Tensor, weight: Tensor, target: Tensor, options: Options, wanted: Wanted
+    x: Tensor, weight: Tensor, target: Tensor, options: Options, wanted: Wanted, defer: bool
 ) -> Callable[..., tuple[Tensor, Gradients]]:
     """Return a function of x, the weight, target, bias and the loss's gradient (None for 1).
 
     Each piece's logits become their gradient, and go into the other gradients before the next
-    piece is begun.
+    piece is begun. With `defer`, the one piece is returned in place of the weight's gradient.
     """
     (classes, hidden), rows = weight.shape, target.numel()
     for_x, for_weight, for_bias = wanted
@@ -33,11 +49,11 @@ def plan(
     pieces = tiles.pieces(rows, hidden, classes, x.element_size(), for_weight)
     new_loss, new_records = routes.allocators(target, options)
     differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
-    stride, work = ceil_div(classes, _ROW_UNIT) * _ROW_UNIT, []
+    stride, work = _padded(classes), []
     for first, size in zip(accumulate(pieces.sizes, initial=0), pieces.sizes, strict=False):
         example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
         step = steps.both(example, first) if differentiate else steps.forward(example, first)
-        new_logits = dispatch.empty((size, classes), x.dtype, x.device, (stride, 1))
+        new_logits = dispatch.empty((size, stride), x.dtype, x.device)
         work.append((slice(first, first + size), new_logits, step))
     count = steps.reduce(rows) if differentiate and options.reduction == "mean" else None
     reduce = None if unreduced else steps.reduce(rows)
@@ -47,9 +63,11 @@ def plan(
     ) -> tuple[Tensor, Gradients]:
         matrix, weight, target = as_matrix(x), compact(weight), target.contiguous().view(-1)
         loss, kept = new_loss(), new_records()
-        grad_rows, grad_weight, grad_bias = [], _WeightGradient(pieces, target), None
+        grad_rows, weight_sum = [], _WeightGradient(pieces, target)
+        grad_weight = grad_bias = None
         for piece, new_logits, step in work:
-            own, logits = compact(matrix[piece]), new_logits()
+            own, padded = compact(matrix[piece]), new_logits()
+            logits = padded[:, :classes]
             _project(own, weight, bias, target[piece], logits)
             if not differentiate:
                 step(logits, target, None, kept, loss if unreduced else None)
@@ -59,18 +77,23 @@ def plan(
                 step(logits, target, kept, grad)
                 if for_x:
                     grad_rows.append(_input_gradient(logits, weight, target[piece]))
-                if for_weight:
-                    grad_weight.add(logits, own)
+                if defer:
+                    padded[:, classes:] = 0
+                    grad_weight = padded
+                elif for_weight:
+                    weight_sum.add(logits, own)
                 if for_bias:
                     part = logits.sum(0, dtype=torch.float32)
                     grad_bias = part if grad_bias is None else grad_bias.add_(part)
-            del logits  # The next piece takes its memory.
+            del logits, padded  # The next piece takes their memory.
         if reduce:
             reduce(target, None, kept, loss)
+        if for_weight and not defer:
+            grad_weight = _finished(weight_sum.result(), weight)
         grad_x = torch.cat(grad_rows) if len(grad_rows) > 1 else next(iter(grad_rows), None)
         return loss, (
             _finished(grad_x, x) if for_x else None,
-            _finished(grad_weight.result(), weight) if for_weight else None,
+            grad_weight,
             _finished(grad_bias, bias) if for_bias and bias is not None else None,
         )
 
@@ -141,6 +164,10 @@ def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor) -> Tens
     others = product(grad_logits.scatter_(1, columns, 0), weight)
     grad_logits.scatter_(1, columns, largest)
     return others.addcmul_(largest, weight[columns[:, 0]])
+
+
+def _padded(classes: int) -> int:
+    return ceil_div(classes, _ROW_UNIT) * _ROW_UNIT
 
 
 def _columns(labels: Tensor, classes: int) -> Tensor:

@@ -79,14 +79,15 @@ def head_loss(
 
 @Planned
 def _head(
-    tensors: tuple[Tensor, ...], options: Options, wanted: Wanted, biased: bool
+    tensors: tuple[Tensor, ...], options: Options, wanted: Wanted, biased: bool, early: bool
 ) -> Callable[..., tuple[Tensor, Gradients]]:
     x, weight, target, *rest = tensors
     check_head(x, weight, target, rest.pop(0) if biased else None, options)
     for grad in rest:
         checks.typed_tensors({"x": (x, checks.FLOATS), "grad": (grad, (torch.float32,))})
         checks.shape("grad", grad, routes.loss_shape(target, options), "like the loss")
-    run = head.plan(x, weight, target, options, wanted)
+    defer = early and wanted[1] and head.deferred_shape(x, weight) is not None
+    run = head.plan(x, weight, target, options, wanted, defer)
     if biased:
         return lambda x, weight, target, bias, grad=None: run(x, weight, target, bias, grad)
     return lambda x, weight, target, grad=None: run(x, weight, target, None, grad)
@@ -105,10 +106,12 @@ def _run(
     grad: Tensor | None,
     wanted: Wanted,
     options: Options,
+    *,
+    early: bool = False,
 ) -> tuple[Tensor, Gradients]:
     grad = grad.contiguous() if grad is not None and any(wanted) else None
     tensors = (x, weight, target, *(t for t in (bias, grad) if t is not None))
-    return _head.run(tensors, options, wanted, bias is not None)
+    return _head.run(tensors, options, wanted, bias is not None, early)
 
 
 def _save(
@@ -140,6 +143,8 @@ def _gradients(ctx: Any, grad: Tensor | None, *, private: bool) -> tuple[Tensor 
                 found[place] = _rescale.run((own, grad, *(() if expected is None else (expected,))))
             elif wanted[place]:
                 found[place] = portable.rescaled(gradient, grad, expected)
+        if for_weight and head.deferred_shape(x, weight):
+            found[1] = head.deferred_gradient(found[1], x, weight)
     elif eager:
         found = list(_run(x, weight, target, bias, grad, wanted, ctx.options)[1])
     else:
@@ -155,7 +160,7 @@ def _dense_copy(tensor: Tensor) -> Tensor:
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        loss, gradients = _run(*inputs)
+        loss, gradients = _run(*inputs, early=True)
         _save(ctx, inputs[:5], *inputs[5:], gradients)  # type: ignore[call-arg]
         return loss
 
@@ -181,11 +186,14 @@ def _forward_op(
     softcap: float | None,
     z_loss: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the loss and the gradients of x, the weight and the bias, empty unless `early`."""
+    """Return the loss and the gradients of x, the weight and the bias, empty unless `early`.
+
+    For a batch of one piece, the gradient of its logits stands in for the weight's.
+    """
     if reduction == "none" and any(early):
         raise ValueError("early asks for gradients; expected none with reduction 'none'")
     options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss)
-    loss, gradients = _run(x, weight, target, bias, expected, _three(early), options)
+    loss, gradients = _run(x, weight, target, bias, expected, _three(early), options, early=True)
     return loss, *_or_empty(x, gradients)
 
 
@@ -226,7 +234,10 @@ def _fake_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ..
 @_forward_op.register_fake
 def _(x: Tensor, weight: Tensor, target: Tensor, *others: Any) -> tuple[Tensor, ...]:
     loss = x.new_empty(routes.loss_shape(target, Options(*others[3:])), dtype=torch.float32)
-    return loss, *_fake_gradients(x, weight, target, *others)
+    grad_x, grad_weight, grad_bias = _fake_gradients(x, weight, target, *others)
+    if others[2][1] and (shape := head.deferred_shape(x, weight)):
+        grad_weight = x.new_empty(shape)
+    return loss, grad_x, grad_weight, grad_bias
 
 
 def _set_up(

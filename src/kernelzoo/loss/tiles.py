@@ -60,14 +60,20 @@ class Pieces:
     """How many rows of the weight's gradient need a sum in fp32, beside or in place of its own."""
 
 
-def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Pieces:
+def piece_rows(hidden: int, classes: int, itemsize: int) -> int:
     """A piece's logits take about 3/8 of the weight's memory, if that leaves them enough rows."""
     small = _SMALL_PIECE_BYTES // max(classes * itemsize, 1)
-    most = max(_LEAST_PIECE_ROWS, hidden * 3 // 8, small) // _PIECE_UNIT * _PIECE_UNIT
+    return max(_LEAST_PIECE_ROWS, hidden * 3 // 8, small) // _PIECE_UNIT * _PIECE_UNIT
+
+
+def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Pieces:
+    most = piece_rows(hidden, classes, itemsize)
     count, wide_rows = ceil_div(rows, most), 0
     if weight_grad and itemsize < 4 and count > 1:
         # An fp32 sum of it all takes as much memory as the logits of 2 * hidden rows.
-        if 2 * hidden <= small or rows > _MOST_ROUNDINGS * (most + 2 * hidden):
+        if 4 * classes * hidden <= _SMALL_PIECE_BYTES or rows > _MOST_ROUNDINGS * (
+            most + 2 * hidden
+        ):
             wide_rows = classes
         else:
             count, wide_rows = min(count, _MOST_ROUNDINGS), min(classes, _FREQUENT_LABELS)
