@@ -12,8 +12,6 @@ from .case import Draw, Outputs
 SetUp = Callable[[Any], AbstractContextManager[Callable[[], object]]]
 """Puts one implementation into the state, yields its step, and takes it out again."""
 
-REQUEST_VARIABLE = "KERNELZOO_LARGE"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:

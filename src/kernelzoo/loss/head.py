@@ -23,7 +23,7 @@ _ROW_UNIT = 64  # Rows of logits start on whole cache lines, which cuBLAS's fast
 def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
     """For a batch of one piece, return the shape of its logits with their padding.
 
-    Their gradient is smaller than the weight's, so it is the one to keep and scale.
+    For a large head their gradient is smaller than the weight's, so it is kept and scaled.
     """
     (classes, hidden), rows = weight.shape, row_count(x)
     if classes > 0 and 0 < rows <= tiles.piece_rows(hidden, classes, x.element_size()):

@@ -1,8 +1,9 @@
 """`linear_cross_entropy`, with its custom ops and autograd.
 
 The gradients are linear in the loss's own. So where that is one number, the forward pass computes
-them while it has each piece's logits, and the backward pass only scales them. Otherwise the
-backward pass computes the logits again, which is a fourth matrix product.
+them while it has each piece's logits, and the backward pass only scales them. A batch of one
+piece keeps its logits' gradient instead of the weight's. With a gradient for each row, or in fp16,
+the backward pass computes the logits again, which is a fourth matrix product.
 """
 
 from collections.abc import Callable

@@ -70,10 +70,9 @@ def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: boo
     most = piece_rows(hidden, classes, itemsize)
     count, wide_rows = ceil_div(rows, most), 0
     if weight_grad and itemsize < 4 and count > 1:
+        small = 4 * classes * hidden <= _SMALL_PIECE_BYTES
         # An fp32 sum of it all takes as much memory as the logits of 2 * hidden rows.
-        if 4 * classes * hidden <= _SMALL_PIECE_BYTES or rows > _MOST_ROUNDINGS * (
-            most + 2 * hidden
-        ):
+        if small or rows > _MOST_ROUNDINGS * (most + 2 * hidden):
             wide_rows = classes
         else:
             count, wide_rows = min(count, _MOST_ROUNDINGS), min(classes, _FREQUENT_LABELS)

@@ -1,8 +1,9 @@
 """AdamW over many tensors, which the kernels reach through tables of addresses.
 
 `table_ptr` has a row of TABLE_WIDTH int64s for each tensor: the addresses of its parameter, two
-moments, largest second moment (or 0) and step count, its size, and its first program. Those
-first programs follow once more, in a row of their own that can be read at once.
+moments, largest second moment (or 0) and step count, its size, and its first program. Two
+rows of one int64 for each tensor follow: the first programs again, to be read at once, and the
+addresses of the gradients.
 """
 
 import triton
@@ -93,7 +94,6 @@ def _update(
 @triton.jit
 def adamw_update(
     table_ptr,
-    grads_ptr,
     factors_ptr,
     scale_ptr,
     found_inf_ptr,
@@ -123,7 +123,7 @@ def adamw_update(
         tl.load(row + 1),
         tl.load(row + 2),
         tl.load(row + 3),
-        tl.load(grads_ptr + tensor),
+        tl.load(table_ptr + count * (TABLE_WIDTH + 1) + tensor),
     )
     start = (program - tl.load(row + 6)) * BLOCK
     left = tl.minimum(tl.load(row + 5) - start, BLOCK).to(tl.int32)

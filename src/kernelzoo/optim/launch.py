@@ -21,7 +21,7 @@ _BLOCK_BYTES, _WARPS = 8192, 8
 _PREPARE_BLOCK = 32
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _PREPARE = ("table", "factors", "lr_tensor", "found_inf", "lr", "rate1", "rate2", "weight_decay")
-_UPDATE = ("table", "grads", "factors", "grad_scale", "found_inf", "rate1", "rate2", "eps")
+_UPDATE = ("table", "factors", "grad_scale", "found_inf", "rate1", "rate2", "eps")
 _NUMBERS = ("lr", "rate1", "rate2", "weight_decay", "eps")
 
 
@@ -40,7 +40,7 @@ class Update:
             for slot, size, first in zip(slots, sizes, firsts, strict=True)
         ]
         self._where = like.device
-        self._table = self._for_upload([*(number for row in rows for number in row), *firsts])
+        self._lasting = _integers([*(number for row in rows for number in row), *firsts])
         self._new_factors = dispatch.empty((count, 3), torch.float32, like.device)
         prepare = Launch(
             kernels.adamw_prepare,
@@ -70,9 +70,12 @@ class Update:
     def __call__(self, grads: Sequence[Tensor], settings: Settings) -> None:
         """Every call has the same kinds of `settings`."""
         lr, beta1, beta2, eps, weight_decay, grad_scale, found_inf = settings
+        # A copy from pinned memory waits for nothing. Under capture, torch keeps it for replays.
+        size, pinned = len(self._lasting) + len(grads), self._where.type == "cuda"
+        table = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        torch.cat([self._lasting, _integers([grad.data_ptr() for grad in grads])], out=table)
         given = {
-            "table": self._table,
-            "grads": self._for_upload([grad.data_ptr() for grad in grads]),
+            "table": table,
             "factors": self._new_factors(),
             "lr_tensor": lr,
             "grad_scale": grad_scale,
@@ -87,7 +90,6 @@ class Update:
         numbers = (0.0 if isinstance(lr, Tensor) else lr, 1 - beta1, 1 - beta2, weight_decay, eps)
         self._chain.run([*tensors.values()], numbers)
 
-    def _for_upload(self, numbers: list[int]) -> Tensor:
-        """A copy from pinned memory waits for nothing, and torch keeps it for a graph's replays."""
-        pinned = self._where.type == "cuda"
-        return torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=pinned)
+
+def _integers(numbers: list[int]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")

@@ -9,6 +9,10 @@ Status = Literal["ok", "skipped", "wrong", "failed"]
 OURS = "ours"
 EAGER = "eager"
 
+REQUEST_VARIABLE = "KERNELZOO_LARGE"
+NOT_REQUESTED = f"runs on request: set {REQUEST_VARIABLE}=1"
+"""The reason for a skip that says nothing about the commit."""
+
 
 @dataclass(frozen=True)
 class CaseId:

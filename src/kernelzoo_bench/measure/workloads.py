@@ -8,8 +8,16 @@ from typing import Any
 import torch
 
 from ..case import Draw, Outputs
-from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
-from ..workload import REQUEST_VARIABLE, SetUp, Workload
+from ..history.records import (
+    EAGER,
+    NOT_REQUESTED,
+    OURS,
+    REQUEST_VARIABLE,
+    CaseId,
+    Measurement,
+    Timing,
+)
+from ..workload import SetUp, Workload
 from . import ceilings
 from .accuracy import Oracle, WrongResult
 from .effort import Effort
@@ -112,7 +120,7 @@ def _why_not(workload: Workload, device: torch.device) -> str | None:
                 f"and {free / 2**30:.1f} are free"
             )
     if workload.on_request and os.environ.get(REQUEST_VARIABLE) != "1":
-        return f"runs on request: set {REQUEST_VARIABLE}=1"
+        return NOT_REQUESTED
     return None
 
 

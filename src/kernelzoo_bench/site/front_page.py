@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..history import figures
 from ..history.journal import Contents, Journal
-from ..history.records import Measurement
+from ..history.records import NOT_REQUESTED, Measurement
 from ..history.tables import Table, describe, tables
 
 CLASSIC_PAGE = "asv.html"
@@ -82,7 +82,7 @@ def _latest_tables(commits: list[MeasuredCommit], journals: list[Contents]) -> l
     """Take each suite from the newest commit that has it, since a run may cover only some."""
     found: dict[str, Table] = {}
     for commit, journal in zip(commits, journals, strict=True):
-        for table in tables(list(journal.cases.values())):
+        for table in tables([m for m in journal.cases.values() if m.reason != NOT_REQUESTED]):
             notes = []
             if commit is not commits[0]:
                 notes = [f"Last measured at commit {commit.commit[:8]}."]
