@@ -57,11 +57,15 @@ def mlp_arguments(draw, leading, hidden, intermediate, dtype, grad=True):
     ]
 
 
+def _unfilled_product(left, right, out):
+    return left.new_empty(len(left), right.shape[1]) if out is None else out
+
+
 def launch_shapes(shapes, dtype, activation):
     for rows, hidden, intermediate in shapes:
         # The results are never read, so cuBLAS's share of the work need not be done on this CPU.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch, "mm", lambda left, right, out: out)
+            patch.setattr(torch, "mm", _unfilled_product)
             patch.setattr(torch.Tensor, "addmm_", lambda *arguments: None)
             *tensors, grad = mlp_arguments(
                 Draw(torch.device("cpu")), (rows,), hidden, intermediate, dtype
