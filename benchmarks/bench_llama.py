@@ -56,6 +56,8 @@ def _step(model: str, layers: int | None, batch: int, sequence: int, kernels: st
     ours = _implementation(kernels)
     config = fine_tuning.configure(model, layers)
     outline = fine_tuning.from_config(config, torch.device("meta"))
+    if not any(name.endswith("layers.0.self_attn.q_proj") for name, _ in outline.named_modules()):
+        raise ValueError(f"model is a {type(outline).__name__}; expected one with Llama's layers")
     weights = sum(weight.numel() for weight in outline.parameters())
     linears = [m for m in outline.modules() if isinstance(m, torch.nn.Linear)]
     # For each token and query width: two products with half of the sequence, three times over.

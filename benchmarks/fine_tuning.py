@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ def configure(model: str, layers: int | None) -> Any:
     """`model` is `LLAMA`, a folder or a name on the Hugging Face Hub."""
     if model == LLAMA:
         config = require("transformers", "LlamaConfig")(**_LLAMA_CONFIG)
+    elif model.startswith(("/", ".")) and not Path(model).is_dir():
+        raise ValueError(f"model is {model!r}; expected a folder that exists, or a name on the Hub")
     else:
         config = require("transformers", "AutoConfig.from_pretrained")(model)
     if layers is not None:

@@ -17,13 +17,13 @@ from kernelzoo_bench.suites import load_suites
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
     "benchmarks/bench_fp8.py": "7617a51c",
-    "benchmarks/bench_llama.py": "ca24d466",
+    "benchmarks/bench_llama.py": "62f85627",
     "benchmarks/bench_loss.py": "5daf8746",
     "benchmarks/bench_mlp.py": "61986b54",
     "benchmarks/bench_norm.py": "43408c00",
     "benchmarks/bench_optim.py": "dd7870d7",
     "benchmarks/bench_rope.py": "ed718a61",
-    "benchmarks/fine_tuning.py": "396fe469",
+    "benchmarks/fine_tuning.py": "b6296b21",
     "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",
     "benchmarks/llama_peers.py": "a25b6057",

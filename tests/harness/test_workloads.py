@@ -144,6 +144,14 @@ def test_the_default_model_is_llama_8b():
     assert not workload.suits_a_cpu
 
 
+def test_a_model_that_cannot_be_stepped_is_named(tmp_path):
+    with pytest.raises(ValueError, match="missing'; expected a folder that exists"):
+        LlamaStep().case(str(tmp_path / "missing"), 1, 1, 8, "stock")
+    transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="GPT2LMHeadModel; expected one with Llama's layers"):
+        LlamaStep().case(str(tmp_path), 1, 1, 8, "stock")
+
+
 def test_time_call_takes_a_step():
     log = []
     WaitedCall(replace(DOUBLE, ours=partial(multiplying, 2, log=log))).call()
