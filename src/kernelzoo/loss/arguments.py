@@ -20,8 +20,7 @@ class Options(NamedTuple):
 
 def check_options(options: Options) -> None:
     ignore_index, reduction, label_smoothing, softcap, z_loss = options
-    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
-        raise TypeError(f"ignore_index is a {type(ignore_index).__name__}; expected an int")
+    checks.integer("ignore_index", ignore_index)
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index is {ignore_index}; expected one that fits in 64 bits")
     checks.choice("reduction", reduction, ("mean", "sum", "none"))

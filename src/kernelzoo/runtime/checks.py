@@ -57,9 +57,13 @@ def number(name: str, value: object, minimum: float = -math.inf) -> None:
         raise ValueError(f"{name} is {value}; expected a finite number{bound}")
 
 
-def size(name: str, value: object) -> None:
+def integer(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} is a {type(value).__name__}; expected an int")
+
+
+def size(name: str, value: object) -> None:
+    integer(name, value)
     number(name, value, minimum=0)
 
 
