@@ -158,6 +158,20 @@ def test_grad_scaler_unscales_and_skips_overflows(backend):
     assert_like_torch(backend, train)
 
 
+def test_a_compiled_step_gives_the_same_bits(backend):
+    torch.compiler.reset()
+    results = []
+    for compiled in (False, True):
+        optimizer = kz.optim.AdamW(parameters(backend.draw(), shapes=SHAPES[:2]))
+        if compiled:
+            optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        draw = backend.draw(1)
+        for _ in range(2):
+            step(optimizer, draw)
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
 def test_closure_hooks_and_stale_graphs(backend):
     (param,), calls = parameters(backend.draw(), shapes=[(4,)]), []
     optimizer = kz.optim.AdamW([param])
