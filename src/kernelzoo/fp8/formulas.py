@@ -6,6 +6,36 @@ import triton.language as tl
 from ..mlp.activations import activated
 
 LARGEST = tl.constexpr(448.0)
+_SMALLEST_NORMAL = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def finite_sizes(values):
+    sizes = tl.abs(values)
+    return tl.where(sizes < float("inf"), sizes, 0.0)
+
+
+@triton.jit
+def quotient(values, divisor, INLINE: tl.constexpr):
+    """Divide, rounding to nearest. `div_rn` calls a subroutine for zeros, and serialises `wgmma`.
+
+    The INLINE form corrects an estimate once. That is exact wherever the quotient is an fp32 value,
+    as every tie between two FP8 values is.
+    """
+    if INLINE:
+        reciprocal = 1.0 / divisor
+        estimate = values * reciprocal
+        corrected = tl.fma(tl.fma(-estimate, divisor, values), reciprocal, estimate)
+        return tl.where(tl.abs(estimate) < float("inf"), corrected, estimate)
+    else:
+        return tl.div_rn(values, divisor)
+
+
+@triton.jit
+def scale_for(largest, INLINE: tl.constexpr = False):
+    """Return the scale that maps `largest` to the largest FP8 value."""
+    scale = tl.maximum(quotient(largest, LARGEST, INLINE), _SMALLEST_NORMAL)
+    return tl.where(largest == 0, 1.0, scale)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from .arguments import FP8, Block
 _LARGEST = torch.finfo(FP8).max
 
 
-def _quantized(values: Tensor) -> Tensor:
+def quantized(values: Tensor) -> Tensor:
     return values.clamp(-_LARGEST, _LARGEST).to(FP8)
 
 
@@ -27,10 +27,10 @@ def block(names: tuple[str, ...], *arguments: Any) -> Tensor:
     block = Block(**dict(zip(names, tensors, strict=True)))
     x = block.x
     if block.up_inverse_scale is not None:
-        x = _quantized(x.float() * block.up_inverse_scale.float() / input_scale)
+        x = quantized(x.float() * block.up_inverse_scale.float() / input_scale)
     projected = _projected(x, block.up_weight, up_alpha, block.up_bias).contiguous()
     activated = torch.nn.functional.gelu(projected, approximate="tanh")
-    hidden = _quantized(activated * block.down_inverse_scale.float() / hidden_scale)
+    hidden = quantized(activated * block.down_inverse_scale.float() / hidden_scale)
     if block.hidden_scratch is not None:
         block.hidden_scratch.view(-1)[: hidden.numel()] = hidden.view(-1)
     result = _projected(hidden, block.down_weight, down_alpha, block.down_bias)
@@ -48,5 +48,5 @@ def quantize(x: Tensor, block_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     blocks = torch.nn.functional.pad(x.float(), padding).view(count, down, height, across, width)
     largest = blocks.nan_to_num(0, 0, 0).abs().amax((2, 4), keepdim=True)
     scale = (largest / _LARGEST).clamp(min=torch.finfo().tiny).masked_fill(largest == 0, 1)
-    quantized = _quantized(blocks / scale).view(count, down * height, across * width)
-    return quantized[:, :rows, :columns].contiguous(), scale
+    values = quantized(blocks / scale).view(count, down * height, across * width)
+    return values[:, :rows, :columns].contiguous(), scale

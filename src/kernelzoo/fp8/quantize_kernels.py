@@ -4,20 +4,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.overlap import await_inputs
-from .formulas import LARGEST, fp8_bits
-
-_SMALLEST_NORMAL = tl.constexpr(2.0**-126)
-
-
-@triton.jit
-def _finite_sizes(values):
-    sizes = tl.abs(values)
-    return tl.where(sizes < float("inf"), sizes, 0.0)
-
-
-@triton.jit
-def _scale(largest):
-    return tl.where(largest == 0, 1.0, tl.maximum(tl.div_rn(largest, LARGEST), _SMALLEST_NORMAL))
+from .formulas import finite_sizes, fp8_bits, scale_for
 
 
 @triton.jit
@@ -32,7 +19,7 @@ def fp8_tensor_maxima(x_ptr, maxima_ptr, size, BLOCK: tl.constexpr, OVERLAP: tl.
     await_inputs(OVERLAP)
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
         index = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        largest = tl.maximum(largest, _finite_sizes(_load(x_ptr + index, index < size)))
+        largest = tl.maximum(largest, finite_sizes(_load(x_ptr + index, index < size)))
     tl.store(maxima_ptr + tl.program_id(0), tl.max(largest))
 
 
@@ -54,7 +41,9 @@ def fp8_quantize_tensor(
     index = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(OVERLAP)
     x = _load(x_ptr + index, index < size)
-    scale = _scale(tl.max(_load(maxima_ptr + tl.arange(0, MAXIMA), tl.arange(0, MAXIMA) < count)))
+    scale = scale_for(
+        tl.max(_load(maxima_ptr + tl.arange(0, MAXIMA), tl.arange(0, MAXIMA) < count))
+    )
     tl.store(bits_ptr + index, fp8_bits(tl.div_rn(x, scale), NATIVE), index < size)
     tl.store(scale_ptr, scale, block == 0)
 
@@ -97,13 +86,13 @@ def fp8_quantize_blocks(
     if TILES == 1:
         index, mask = _tile(extent, 0, COLUMNS, WIDTH, TALL, WIDE)
         x = _load(x_ptr + index, mask)
-        sizes = _finite_sizes(x)
+        sizes = finite_sizes(x)
     else:
         sizes = tl.zeros((GROUP, TALL, WIDE), tl.float32)
         for tile in range(TILES):
             index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
-            sizes = tl.maximum(sizes, _finite_sizes(_load(x_ptr + index, mask)))
-    scale = _scale(tl.max(sizes.reshape((GROUP, TALL * WIDE)), 1)[:, None, None])
+            sizes = tl.maximum(sizes, finite_sizes(_load(x_ptr + index, mask)))
+    scale = scale_for(tl.max(sizes.reshape((GROUP, TALL * WIDE)), 1)[:, None, None])
     tl.store(scale_ptr + block, scale, block < count)
     for tile in range(TILES):
         index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)

@@ -67,6 +67,11 @@ def size(name: str, value: object) -> None:
     number(name, value, minimum=0)
 
 
+def count(name: str, value: object) -> None:
+    integer(name, value)
+    number(name, value, minimum=1)
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")

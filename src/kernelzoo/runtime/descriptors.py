@@ -15,7 +15,11 @@ from .triton_internals import Encode
 
 Describe = Callable[[Any], Any]
 
-_ELEMENTS = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16}
+_ELEMENTS = {
+    torch.float16: gl.float16,
+    torch.bfloat16: gl.bfloat16,
+    torch.float8_e4m3fn: gl.float8e4nv,
+}
 # Room for the weights and buffers of a few hundred layers, at several token counts.
 _MOST_ENCODINGS = 8192
 _thread = threading.local()
@@ -49,7 +53,7 @@ def _encoded(encode: Encode, describe: Describe, address: int) -> Sequence[objec
 
 
 class DescribedLaunch(Launch):
-    """A launch whose tensors become descriptors. They must be aligned to 16 bytes."""
+    """A launch whose first tensors become descriptors. All must be aligned to 16 bytes."""
 
     def __init__(
         self,
@@ -63,11 +67,13 @@ class DescribedLaunch(Launch):
         self._matrices = matrices
 
     def run(self, *tensors: Any) -> None:
+        pointers = tensors[len(self._matrices) :]
         if direct := self._direct_route():
             encoded: list[object] = []
-            for encode, describe, t in zip(direct.encoders, self._matrices, tensors, strict=True):
+            for encode, describe, t in zip(direct.encoders, self._matrices, tensors, strict=False):
                 encoded += _encoded(encode, describe, t.data_ptr())
+            encoded += [0 if t is None else t.data_ptr() for t in pointers]
             self._launch_directly(direct, encoded)
         else:
-            pairs = zip(self._matrices, tensors, strict=True)
-            self._launch_publicly([describe(tensor) for describe, tensor in pairs], aligned=True)
+            described = [describe(t) for describe, t in zip(self._matrices, tensors, strict=False)]
+            self._launch_publicly([*described, *pointers], aligned=True)

@@ -69,7 +69,7 @@ def corner(tile, grid, GROUP: gl.constexpr):
 
 
 @jit
-def _advance(stage, phase, STAGES: gl.constexpr):
+def advance(stage, phase, STAGES: gl.constexpr):
     wraps = stage == STAGES - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
@@ -98,11 +98,11 @@ def _feed(
             for group in gl.static_range(2):
                 buffer = x_buffers.index(2 * stage + group)
                 start_load(x_desc, [rows[group], depth], done, buffer)
-            stage, phase = _advance(stage, phase, filled.shape[0])
+            stage, phase = advance(stage, phase, filled.shape[0])
 
 
 @jit
-def _release(ring, next_stage, wanted):
+def release(ring, next_stage, wanted):
     """Hand back the stage before `next_stage`. One thread does so, once all four warps are done."""
     emptied = ring[3]
     barrier()
@@ -111,7 +111,7 @@ def _release(ring, next_stage, wanted):
 
 
 @jit
-def _multiply(sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP: gl.constexpr):
+def multiply(sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP: gl.constexpr):
     """Issue steps `first` to `end` of a tile, and leave the last one running."""
     x_buffers, weight_buffers, filled, _ = ring
     for step in range(first, end):
@@ -121,19 +121,19 @@ def _multiply(sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP:
             weight = weight.permute((1, 0))
         running = hopper.warpgroup_mma(x, weight, sums, use_acc=step > 0, is_async=True)
         sums = hopper.warpgroup_mma_wait(1, [running])
-        _release(ring, stage, step > 0)
-        stage, phase = _advance(stage, phase, filled.shape[0])
+        release(ring, stage, step > 0)
+        stage, phase = advance(stage, phase, filled.shape[0])
     return sums, stage, phase
 
 
 @jit
-def _split_columns(tile, PARTS: gl.constexpr):
+def split_columns(tile, PARTS: gl.constexpr):
     if PARTS == 1:
         return (tile,)
     else:
         halves = tile.reshape((tile.shape[0], 2, tile.shape[1] // 2))
         left, right = halves.permute((0, 2, 1)).split()
-        return _split_columns(left, PARTS // 2) + _split_columns(right, PARTS // 2)
+        return split_columns(left, PARTS // 2) + split_columns(right, PARTS // 2)
 
 
 @jit
@@ -169,23 +169,23 @@ def _work(
     TURNS: gl.constexpr = 2 * PARTS * PIECES + 1
     sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, LAYOUT)
     stage, phase = 0, 0
-    sums, stage, phase = _multiply(sums, stage, phase, ring, 0, STEPS, LINEAR, GROUP)
+    sums, stage, phase = multiply(sums, stage, phase, ring, 0, STEPS, LINEAR, GROUP)
     # Were this wait at the top of the loop, ptxas would serialise all the products.
     sums = hopper.warpgroup_mma_wait(0, [sums])
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
-        _release(ring, stage, True)
-        parts = _split_columns(packed(sums, ring[0].dtype), WEIGHTS * PARTS)
+        release(ring, stage, True)
+        parts = split_columns(packed(sums, ring[0].dtype), WEIGHTS * PARTS)
         steps = gl.where(tile + gl.num_programs(0) < tile_count(grid), STEPS, 0)
         step = 0
         for part in range(PARTS):
             for piece in gl.static_range(PIECES):
                 # The groups take turns, so that one of them is always multiplying.
                 end = gl.cdiv((2 * (part * PIECES + piece) + 1 + GROUP) * steps, TURNS)
-                sums, stage, phase = _multiply(sums, stage, phase, ring, step, end, LINEAR, GROUP)
+                sums, stage, phase = multiply(sums, stage, phase, ring, step, end, LINEAR, GROUP)
                 step = end
                 finish(parts, outputs, tile, grid, part, piece, OPTION, GROUP)
             parts = parts[1:] + parts[-1:]
-        sums, stage, phase = _multiply(sums, stage, phase, ring, step, steps, LINEAR, GROUP)
+        sums, stage, phase = multiply(sums, stage, phase, ring, step, steps, LINEAR, GROUP)
         sums = hopper.warpgroup_mma_wait(0, [sums])
     tma.store_wait(0)
 
