@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(gelu, approximate="tanh"),
     "gelu": gelu,
     "silu": silu,
@@ -29,5 +29,5 @@ def gated_mlp(
     *,
     activation: str = "gelu_tanh",
 ) -> Tensor:
-    activate = _ACTIVATIONS[activation]
+    activate = ACTIVATIONS[activation]
     return linear(activate(linear(x, gate_weight)) * linear(x, up_weight), down_weight)

@@ -1,13 +1,15 @@
 """Triton kernels for transformers."""
 
-from . import nn, optim
+from . import moe, nn, optim
 from .fp8.ops import fp8_ffn_gated, fp8_ffn_residual
 from .fp8.quantize_ops import quantize_fp8
+from .integrations.experts import register_experts
 from .integrations.patching import patch, unpatch
 from .loss.linear_ops import linear_cross_entropy
 from .loss.ops import cross_entropy
 from .mlp.activation_ops import geglu, swiglu
 from .mlp.ops import gated_mlp
+from .moe.ops import fused_moe
 from .norm.ops import add_rms_norm, fused_add_rmsnorm, rms_norm
 from .rotary.ops import rope
 
@@ -19,13 +21,16 @@ __all__ = [
     "fp8_ffn_gated",
     "fp8_ffn_residual",
     "fused_add_rmsnorm",
+    "fused_moe",
     "gated_mlp",
     "geglu",
     "linear_cross_entropy",
+    "moe",
     "nn",
     "optim",
     "patch",
     "quantize_fp8",
+    "register_experts",
     "rms_norm",
     "rope",
     "swiglu",

@@ -79,6 +79,10 @@ class Case:
     """How many of the last inputs are output gradients. If any are, calls include backward."""
     loop: bool = False
     """Time back-to-back calls by the wall clock. A graph cannot hold a peer that waits."""
+    waiting: tuple[str, ...] = ()
+    """Those of "eager" and the peers that wait for the GPU. Only they are timed in a loop."""
+    ranks: int = 0
+    """How many processes of a `torch.distributed` group run it together. Only profiles do that."""
     tokens: int = 0
     """How many one call processes, where a rate of them is of interest."""
 

@@ -9,6 +9,7 @@ import torch
 from kernelzoo_bench.case import Case, Unavailable, require
 from kernelzoo_bench.history import figures
 from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.history.tables import tables
 from kernelzoo_bench.measure import ceilings, harness, timers
 from kernelzoo_bench.measure.effort import QUICK, Effort
 from kernelzoo_bench.measure.ring import Ring
@@ -203,3 +204,35 @@ def test_a_loop_admits_a_peer_that_waits_for_the_gpu():
     measurement = measure(loop=True, peers=peers)
     assert measurement.wall_clock
     assert figures.peers(measurement) == ["waits"]
+
+
+@pytest.mark.gpu
+def test_only_those_that_wait_are_timed_in_a_loop():
+    def waits(x):
+        return x * (2 + 0 * x[0].item())
+
+    peers = {"waits": lambda: waits, "plain": lambda: lambda x: x * 2}
+    measurement = measure(reference=waits, peers=peers, waiting=("eager", "waits"))
+    assert not measurement.wall_clock
+    assert [name for name, timing in measurement.timings.items() if timing.looped] == [
+        "eager",
+        "waits",
+    ]
+    assert "Timed in a loop, since they wait for the GPU: eager, waits" in str(
+        tables([measurement])
+    )
+
+
+def test_inputs_that_are_mostly_unread_get_fewer_copies(monkeypatch):
+    monkeypatch.setattr(harness, "Ring", spy := mock.Mock(wraps=Ring))
+    monkeypatch.setattr(harness, "copies_for", lambda size, device: (1 << 20) // size)
+    monkeypatch.setattr(harness, "_BEYOND_L2_BYTES", 10 * 8192)
+    for held in (1 << 10, 1 << 15, 1 << 18):
+        measure(
+            inputs=lambda draw, held=held: [draw.normal(held, dtype=torch.float32)],
+            ours=lambda x: x[:1024] * 2,
+            reference=lambda x: x[:1024] * 2,
+        )
+    assert [call.args[1:] for call in spy.call_args_list] == [(128,), (32, 128), (10, 128)]
+    sets = Ring([torch.ones(4, device=DEVICE)], 2, calls=5).sets
+    assert [x.data_ptr() == sets[0][0].data_ptr() for (x,) in sets] == [True, False] * 2 + [True]

@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,6 +38,7 @@ def ranges(folder):
 def test_every_declared_case_at_the_users_sizes(profile, name, tmp_path, capsys):
     axes = zip(SUITES[name].param_names, SUITES[name].params, strict=True)
     sizes = [f"-p{param}=48" for param, axis in axes if type(axis[0]) is int]
+    sizes = [size for size in sizes if "world_size" not in size]
     assert profile(name, *sizes) == 0
     (table,) = tmp_path.glob("*.txt")
     assert all(size.removeprefix("-p") in table.name for size in sizes)
@@ -98,6 +101,33 @@ def test_options(profile, tmp_path, wanted):
 def test_bad_usage_is_named_and_leaves_no_file(profile, tmp_path, capsys, arguments, message):
     assert profile(*arguments) == 2
     assert message in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+PARALLEL = ["ModularMoE", "-pK=64", "-pN=32", "-pexperts=6", "-pworld_size=2", "--active=2"]
+
+
+def test_a_trace_for_each_size_and_rank(profile, tmp_path):
+    parts = ["-pprepare=all_to_all_batched", "-pexperts_part=batched_triton", "-pchunk_size=4"]
+    assert profile(*PARALLEL, *parts, "-pM=3,5", "-ptop_k=1,2", "-pquantization=token") == 0
+    found = [re.search(r"M=(\d),top_k=(\d).*rank=(\d)", p.name) for p in tmp_path.glob("*.json")]
+    assert sorted(match.groups() for match in found) == [*itertools.product("35", "12", "01")]
+    for path in tmp_path.glob("*.json"):
+        assert "alltoall" in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "world_size is 2; expected 1, or prepare=all_to_all"),
+        (["-pprepare=all_to_all_batched"], "AllToAllBatched gives the batched format"),
+        (["-pprepare=all_to_all", "-i", "eager"], "expected one of ours"),
+        (["-pprepare=all_to_all", "-pchunk_size=0"], "of 2 failed: .*chunk_size is 0"),
+    ],
+)
+def test_bad_usage_of_ranks_is_named(profile, tmp_path, capsys, arguments, message):
+    assert profile(*PARALLEL, *arguments) == 2
+    assert re.search(message, capsys.readouterr().err)
     assert not any(tmp_path.iterdir())
 
 

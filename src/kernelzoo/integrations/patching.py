@@ -17,23 +17,22 @@ from typing import Any
 from torch.nn import Module
 
 from ..runtime import checks
-from . import causal_lm, decoder_layer, forwards
+from . import causal_lm, decoder_layer, experts, forwards
 
-# By `config.model_type`: how its classes' names start, and what its norms add to their weights.
+_COMMON = {"norm": "RMSNorm", "layer": "DecoderLayer", "rope": "Attention"}
+_DENSE = _COMMON | {"mlp": "MLP", "loss": "ForCausalLM"}
+_SPARSE = _COMMON | {"experts": "Experts"}
+# By `config.model_type`: how its classes' names start, what its norms add to their weights, and
+# how the name of each part's class ends.
 _FAMILIES = {
-    "llama": ("Llama", 0.0),
-    "mistral": ("Mistral", 0.0),
-    "qwen2": ("Qwen2", 0.0),
-    "qwen3": ("Qwen3", 0.0),
-    "gemma": ("Gemma", 1.0),
-    "gemma2": ("Gemma2", 1.0),
-}
-_CLASSES = {
-    "norm": "RMSNorm",
-    "layer": "DecoderLayer",
-    "mlp": "MLP",
-    "rope": "Attention",
-    "loss": "ForCausalLM",
+    "llama": ("Llama", 0.0, _DENSE),
+    "mistral": ("Mistral", 0.0, _DENSE),
+    "qwen2": ("Qwen2", 0.0, _DENSE),
+    "qwen3": ("Qwen3", 0.0, _DENSE),
+    "gemma": ("Gemma", 1.0, _DENSE),
+    "gemma2": ("Gemma2", 1.0, _DENSE),
+    "mixtral": ("Mixtral", 0.0, _SPARSE),
+    "qwen3_moe": ("Qwen3Moe", 0.0, _SPARSE | {"mlp": "MLP"}),
 }
 _STOCK = "_kernelzoo_stock"
 
@@ -44,7 +43,7 @@ class Patch:
 
     model: Module = field(repr=False)
     replaced: dict[str, str]
-    """For each module that now runs our kernels: "norm", "layer", "mlp", "rope" or "loss"."""
+    """The part of each patched module: "norm", "layer", "mlp", "experts", "rope" or "loss"."""
     skipped: dict[str, str]
     """For each module that was asked for and left as it was: why."""
 
@@ -66,14 +65,17 @@ def patch(
     mlp: bool = True,
     rope: bool = True,
     loss: bool = True,
+    experts: bool = True,
     keep_logits: bool = False,
 ) -> Patch:
     """Switch a Llama, Mistral, Qwen2, Qwen3, Gemma or Gemma 2 model to our kernels, in place.
 
     `model` may be wrapped, as by PEFT. A second call replaces the first one's choices. With `loss`,
     a training step that is given labels returns no logits, unless `keep_logits` asks for them.
+
+    It also takes Mixtral and Qwen3-MoE. Their `experts` are then for inference only.
     """
-    parts = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss}
+    parts = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "experts": experts}
     for name, value in (parts | {"keep_logits": keep_logits}).items():
         checks.flag(name, value)
     parts["layer"] = norm  # It fuses the norms with what comes before and after them.
@@ -126,11 +128,11 @@ def _stock_classes(model: Module) -> dict[type, tuple[str, float]]:
     _check_module(model)
     kinds = {
         getattr(modeling, prefix + suffix): (part, offset)
-        for modeling, prefix, offset in _loaded_families()
+        for modeling, prefix, offset, classes in _loaded_families()
         if any(
             isinstance(module, getattr(modeling, f"{prefix}Model")) for module in model.modules()
         )
-        for part, suffix in _CLASSES.items()
+        for part, suffix in classes.items()
     }
     if not kinds:
         model_type = getattr(getattr(model, "config", None), "model_type", None)
@@ -142,11 +144,11 @@ def _stock_classes(model: Module) -> dict[type, tuple[str, float]]:
     return kinds
 
 
-def _loaded_families() -> Iterator[tuple[Any, str, float]]:
+def _loaded_families() -> Iterator[tuple[Any, str, float, dict[str, str]]]:
     """A model's own module has been imported, so transformers need not be imported here."""
-    for name, (prefix, offset) in _FAMILIES.items():
+    for name, family in _FAMILIES.items():
         if modeling := sys.modules.get(f"transformers.models.{name}.modeling_{name}"):
-            yield modeling, prefix, offset
+            yield modeling, *family
 
 
 def _obstacle(module: Module, own: Any, stock: Any, part: str) -> str | None:
@@ -156,6 +158,8 @@ def _obstacle(module: Module, own: Any, stock: Any, part: str) -> str | None:
         return "another library has replaced its forward; patch the model before that one does"
     if part == "mlp":
         return forwards.mlp_obstacle(module)
+    if part == "experts":
+        return experts.obstacle(module)
     if part == "layer":
         return decoder_layer.obstacle(stock)
     return forwards.rope_obstacle(stock) if part == "rope" else None
@@ -186,6 +190,7 @@ def _patched_class(stock: Any, part: str, offset: float, keep_logits: bool) -> t
         "norm": lambda: {"forward": forwards.norm, "weight_offset": offset},
         "layer": lambda: {"forward": decoder_layer.forward_for(stock)},
         "mlp": lambda: {"forward": forwards.mlp},
+        "experts": lambda: {"forward": experts.forward},
         "rope": lambda: {"forward": forwards.attention(stock)},
         "loss": lambda: causal_lm.members(stock, keep_logits),
     }

@@ -3,7 +3,9 @@
 import argparse
 import sys
 import traceback
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,7 @@ from .errors import UsageError
 
 if TYPE_CHECKING:
     from ..case import Case, Function
+    from ..suites import Suite
     from ..workload import Workload
 
 SUMMARY = "Trace a case with torch's profiler, and list its top kernels."
@@ -71,38 +74,70 @@ def _count(least: int) -> Callable[[str], int]:
 
 def run(arguments: argparse.Namespace) -> int:
     suite, case_ids = selection.select_one_suite(arguments, arguments.case)
-    # These import torch, which `--help` should not wait for.
-    from ..case import Case
-    from ..hub import loading
+    from ..measure.ranks import run_ranks  # Imports torch, which `--help` should not wait for.
 
-    names = [*(arguments.impl or [OURS]), *map(loading.peer_name, arguments.hub_peer)]
+    by_ranks = defaultdict(list)
     for case_id in case_ids:
-        try:
-            if arguments.build:
-                loading.stand_in("kernelzoo", arguments.build)
-            case = suite().case(*case_id.params.values())
-            if isinstance(case, Case):
-                case = loading.with_hub_peers(case, arguments.hub_peer)
-            elif arguments.compile or arguments.hub_peer:
-                raise UsageError(f"{case_id} is a whole step; expected no --compile or --hub-peer")
-            loaders = _implementations(case)
-            for name in names:
-                if name not in loaders:
-                    raise UsageError(f"--impl is {name!r}; expected one of {', '.join(loaders)}")
-            for name in dict.fromkeys(names):
-                _profile(case_id, case, name, loaders[name](), arguments)
-        except UsageError:
-            raise
-        except Exception as error:
-            if arguments.verbose:
-                traceback.print_exc()
-            raise UsageError(
-                f"could not profile {case_id}: {type(error).__name__}: {error}"
-            ) from None
+        with _blame(case_id, arguments):
+            by_ranks[getattr(_declare(suite, case_id, arguments), "ranks", 0)].append(case_id)
+    for ranks, members in by_ranks.items():
+        if ranks:
+            with _blame(suite.suite_name(), arguments):
+                run_ranks(ranks, _profile_each, members, arguments)
+        else:
+            _profile_each(members, arguments)
     return 0
 
 
+@contextmanager
+def _blame(what: object, arguments: argparse.Namespace) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        if arguments.verbose:
+            traceback.print_exc()
+        raise UsageError(f"could not profile {what}: {type(error).__name__}: {error}") from None
+
+
+def _names(arguments: argparse.Namespace) -> list[str]:
+    from ..hub.loading import peer_name
+
+    return list(dict.fromkeys([*(arguments.impl or [OURS]), *map(peer_name, arguments.hub_peer)]))
+
+
+def _declare(suite: "Suite", case_id: CaseId, arguments: argparse.Namespace) -> "Case | Workload":
+    from ..case import Case
+    from ..hub import loading
+
+    if arguments.build:
+        loading.stand_in("kernelzoo", arguments.build)
+    case = suite().case(*case_id.params.values())
+    if isinstance(case, Case):
+        case = loading.with_hub_peers(case, arguments.hub_peer)
+    elif arguments.compile or arguments.hub_peer:
+        raise UsageError(f"{case_id} is a whole step; expected no --compile or --hub-peer")
+    known = _implementations(case)
+    for name in _names(arguments):
+        if name not in known:
+            raise UsageError(f"--impl is {name!r}; expected one of {', '.join(known)}")
+    return case
+
+
+def _profile_each(case_ids: list[CaseId], arguments: argparse.Namespace) -> None:
+    """Takes only what can be pickled, since it also runs in each rank of a group."""
+    suite, _ = selection.select_one_suite(arguments, arguments.case)
+    for case_id in case_ids:
+        with _blame(case_id, arguments):
+            case = _declare(suite, case_id, arguments)
+            for name in _names(arguments):
+                _profile(case_id, case, name, _implementations(case)[name](), arguments)
+
+
 def _implementations(case: "Case | Workload") -> dict[str, Callable[[], "Function"]]:
+    if getattr(case, "ranks", 0):  # The others would see only one rank's share.
+        return {OURS: lambda: case.ours}
     return {OURS: lambda: case.ours, EAGER: lambda: case.reference, **case.peers}
 
 
@@ -114,6 +149,7 @@ def _profile(
     arguments: argparse.Namespace,
 ) -> None:
     import torch
+    import torch.distributed as dist
 
     from ..measure import host, tracing
 
@@ -131,6 +167,7 @@ def _profile(
         *([f"build={arguments.build}"] if arguments.build and name == OURS else []),
         "compiled" if arguments.compile else "uncompiled",
         device.type,
+        *([dist.get_backend(), f"rank={dist.get_rank()}"] if dist.is_initialized() else []),
         *(option for option, wanted in options.items() if wanted),
     ]
     arguments.trace_dir.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,8 @@ from urllib.parse import quote
 from ..history.records import CaseId
 
 # File systems allow 255 bytes, and a number and a suffix follow.
-_LONGEST_STEM = 200
+_LONGEST_STEM = 240
+_KEPT_END = 60
 
 
 def claim(folder: Path, case: CaseId, modes: Iterable[str]) -> Path:
@@ -19,7 +20,8 @@ def claim(folder: Path, case: CaseId, modes: Iterable[str]) -> Path:
     words = [case.suite, *(f"{name}={value}" for name, value in case.params.items()), *modes]
     stem = ",".join(quote(word, safe="=") for word in words)
     if len(stem) > _LONGEST_STEM:
-        stem = f"{stem[: _LONGEST_STEM - 9]}~{hashlib.sha256(stem.encode()).hexdigest()[:8]}"
+        digest = hashlib.sha256(stem.encode()).hexdigest()[:8]
+        stem = f"{stem[: _LONGEST_STEM - _KEPT_END - 10]}~{digest}~{stem[-_KEPT_END:]}"
     for number in itertools.count(1):
         table = folder / f"{stem}{f',{number}' if number > 1 else ''}.txt"
         if not table.with_suffix(".json").exists():

@@ -27,7 +27,8 @@ def native_calls(measurement: Measurement) -> list[float]:
 
 
 def host_speedup(measurement: Measurement) -> list[float]:
-    return _ratios(measurement.timings[EAGER].host_seconds, host_cost(measurement))
+    eager = measurement.timings[EAGER].host_seconds
+    return _ratios(eager, host_cost(measurement)) if eager else []
 
 
 def peak_memory(measurement: Measurement) -> list[float]:

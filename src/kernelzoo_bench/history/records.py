@@ -34,6 +34,8 @@ class Timing:
     peak_bytes: int
     error: float
     """The largest relative L2 error among the outputs, against the exact reference."""
+    looped: bool = False
+    """Whether it waits for the GPU, and so has wall-clock latencies among device times."""
 
 
 @dataclass(frozen=True)

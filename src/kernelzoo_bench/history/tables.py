@@ -97,6 +97,10 @@ def _gaps(measurements: list[Measurement]) -> list[str]:
         label = "(" + ", ".join(map(str, m.case.params.values())) + ")"
         if m.status != "ok":
             cases[f"{m.status.capitalize()}: {m.reason}"].append(label)
+        if looped := [name for name, timing in m.timings.items() if timing.looped]:
+            cases[f"Timed in a loop, since they wait for the GPU: {', '.join(looped)}"].append(
+                label
+            )
         for peer, reason in m.absent_peers.items():
             cases[f"Peer {peer} skipped: {reason}"].append(label)
     everything = len(measurements)

@@ -22,6 +22,8 @@ PEER_SLACK = 16
 _NATIVE = "Tensor.add_"
 # A loop holds no outputs, so it has room for more inputs. It needs them to outlast its own start.
 _LOOP_DEPTH = 12
+_SPARSE_DEPTH = 4
+_BEYOND_L2_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def measure(
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
     looping = case.loop and device.type == "cuda"
-    ring = Ring(inputs, copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device))
+    ring = _ring(case, inputs, looping, device)
     admit = partial(_admit, case, oracle, ring, device)
 
     announce(OURS)
@@ -59,10 +61,10 @@ def measure(
         timers.synchronize(device)  # A fault is the better explanation, if there was one.
         return Measurement(case_id, "wrong", str(error))
     announce(EAGER)
-    entrants[EAGER] = admit(case.reference)
+    entrants[EAGER] = admit(case.reference, waits=EAGER in case.waiting)
 
     def admit_peer(name: str, function: Function) -> None:
-        entrants[name] = admit(function, slack=PEER_SLACK)
+        entrants[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
 
     absent = admit_peers(case.peers, admit_peer, device, without, announce)
 
@@ -72,7 +74,13 @@ def measure(
         case_id,
         "ok",
         timings={
-            name: Timing(short(latency[name]), short(host.get(name, [])), e.peak_bytes, e.error)
+            name: Timing(
+                short(latency[name]),
+                short(host.get(name, [])),
+                e.peak_bytes,
+                e.error,
+                looped=e.graph is None and entrants[OURS].graph is not None,
+            )
             for name, e in entrants.items()
         },
         absent_peers=absent,
@@ -84,6 +92,17 @@ def measure(
         wall_clock=looping,
         tokens=case.tokens,
     )
+
+
+def _ring(case: Case, inputs: Sequence[Any], looping: bool, device: torch.device) -> Ring:
+    calls = copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device)
+    held = sum(value.nbytes for value in inputs if isinstance(value, Tensor))
+    if held <= case.bytes_moved or case.overwrites:
+        return Ring(inputs, calls)
+    # A call reads only part of its inputs, as with a few experts of many, and there may be no room
+    # for a copy for each. Calls then go round fewer copies, but enough to outsize L2.
+    least = _BEYOND_L2_BYTES // case.bytes_moved if case.bytes_moved else 1
+    return Ring(inputs, min(calls, max(least, copies_for(held // _SPARSE_DEPTH, device))), calls)
 
 
 def admit_peers(
@@ -126,6 +145,7 @@ def _admit(
     *,
     slack: float = 2,
     originals: Sequence[Any] = (),
+    waits: bool = False,
 ) -> _Entrant:
     """Judge `function` on its first call, on a later one, and as the graph will replay it."""
     run, inputs = case.runner(function), ring.sets[0]
@@ -137,7 +157,7 @@ def _admit(
             raise WrongResult(f"input {position} was overwritten, and the case does not allow it")
     ring.restore()
     peak = peak_bytes(lambda: run(*inputs), device)
-    if device.type != "cuda" or case.loop:
+    if device.type != "cuda" or case.loop or waits:
         return _Entrant(run, None, error, peak)
     graph = timers.Graph(run, ring)
     for outputs in graph.replayed_outputs():
@@ -164,6 +184,7 @@ def _time(
     """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
     runs: dict[str, Callable[..., object]] = {name: e.run for name, e in entrants.items()}
     graphs = {name: e.graph for name, e in entrants.items() if e.graph}
+    waiting = {name: runs.pop(name) for name in entrants if graphs and name not in graphs}
     if graphs:
         sample = partial(timers.device_times, graphs)
     else:
@@ -173,6 +194,8 @@ def _time(
     latency = sample(effort.rounds)
     if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         return latency, {}, steady
+    if waiting:  # Afterwards, since the GPU idles in their loops and its clocks would drift.
+        latency |= timers.loop_times(waiting, ring, device, effort.rounds)
     total, step = torch.ones(2, 4096, device=device)
     runs[_NATIVE] = lambda *inputs: total.add_(step)
     host = timers.host_times(runs, ring, device, min(effort.rounds, _HOST_ROUNDS))

@@ -1,6 +1,7 @@
 """Many copies of a case's inputs, so that no timed call sees data that another has touched."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -24,10 +25,12 @@ def copies_for(bytes_moved: int, device: torch.device) -> int:
 
 
 class Ring:
-    def __init__(self, inputs: Sequence[Any], count: int) -> None:
+    def __init__(self, inputs: Sequence[Any], count: int, calls: int = 0) -> None:
+        """With more `calls` than copies, the sets go round them again."""
         self._stores: list[tuple[Tensor, Tensor]] = []
         columns = [self._copies(value, count) for value in inputs]
-        self.sets: list[tuple[Any, ...]] = list(zip(*columns, strict=True))
+        copies: list[tuple[Any, ...]] = list(zip(*columns, strict=True))
+        self.sets = list(islice(cycle(copies), max(count, calls)))
         self.restore()
 
     def restore(self) -> None:

@@ -14,6 +14,7 @@ from ..case import Case, Draw, Function
 from ..history.profiles import Profile, Row
 from ..workload import Workload
 from .memory import held_bytes, peak_bytes
+from .ranks import on_any_rank
 from .timers import synchronize
 
 _WARM_UP_CALLS = 3
@@ -152,8 +153,8 @@ def _labelled_call(
 def _warm_up(call: Callable[[], object], device: torch.device) -> None:
     """Compile in the first call, then run for long enough that the clocks are up."""
     call()
-    start, calls = time.perf_counter(), 1
-    while calls < _WARM_UP_CALLS or time.perf_counter() - start < _WARM_UP_SECONDS:
+    end, calls = time.perf_counter() + _WARM_UP_SECONDS, 1
+    while calls < _WARM_UP_CALLS or on_any_rank(time.perf_counter() < end, device):
         call()
         synchronize(device)
         calls += 1

@@ -99,6 +99,9 @@ def _attempt(
         measure: Callable[..., Measurement] = workloads.measure
         if isinstance(case, Case):
             case, measure = loading.with_hub_peers(case, request["hub_peers"]), harness.measure
+        if isinstance(case, Case) and case.ranks:
+            reason = "it needs a process group, which only `kernelzoo profile` starts"
+            return Measurement(case_id, "skipped", reason)
         if device.type == "cpu" and not case.suits_a_cpu and not request["any_size"]:
             return Measurement(case_id, "skipped", "too large for a CPU run")
         with _nvtx_range(str(case_id), device):

@@ -1,0 +1,85 @@
+"""What a mixture of experts computes, expert by expert as transformers' eager code does.
+
+It waits for the GPU. With FP8 weights the products are in fp32, or in fp64 on fp64 inputs.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .fp8 import quantize_fp8, quantized
+from .mlp import ACTIVATIONS
+
+_BLOCK = 128
+
+
+def _spread(scale: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:
+    each = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return each[: shape[0], : shape[1]]
+
+
+def _through_fp8(x: Tensor, static: Tensor | None, granularity: str | Sequence[int]) -> Tensor:
+    """Return the values that x has once quantised. Scales and their division are always fp32."""
+    if x.numel() == 0:
+        return x
+    if static is None:
+        values, scale = quantize_fp8(x.float(), granularity=granularity)
+    else:
+        scale = static.float().reshape(1, 1)
+        values = quantized(x.float() / scale)
+    if not isinstance(granularity, str):
+        scale = _spread(scale, granularity, x.shape)
+    return values.to(torch.promote_types(x.dtype, torch.float32)) * scale
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
+    per_act_token_quant: bool = False,
+    apply_router_weight_on_input: bool = False,
+) -> Tensor:
+    count, dtype = hidden_states.shape[:-1].numel(), hidden_states.dtype
+    x, weights, ids = (
+        t.reshape(count, t.shape[-1]) for t in (hidden_states, topk_weights, topk_ids)
+    )
+    if apply_router_weight_on_input:
+        x, weights = (x * weights).to(dtype), torch.ones_like(weights)
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[ids * known], -1)
+    experts = [expert for expert in ids.unique().tolist() if 0 <= expert < len(w1)]
+    slots = [torch.where(ids == expert) for expert in experts]
+    granularity = (1, _BLOCK) if block_shape else "row" if per_act_token_quant else "tensor"
+
+    def linear(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
+        if scale is None:
+            return rows @ w[expert].T
+        own = _spread(scale[expert], block_shape, w.shape[1:]) if block_shape else scale[expert]
+        return (rows @ (w[expert].to(rows.dtype) * own).T).to(dtype)
+
+    if w1_scale is not None:
+        x = _through_fp8(x, a1_scale, granularity)
+    hidden = []
+    for expert, (tokens, _) in zip(experts, slots, strict=True):
+        gate, up = linear(x[tokens], w1, w1_scale, expert).tensor_split(2, dim=1)
+        hidden.append(ACTIVATIONS[activation](gate) * up)
+    if w2_scale is not None and hidden:
+        together = _through_fp8(torch.cat(hidden), a2_scale, granularity)
+        hidden = list(together.split([len(rows) for rows in hidden]))
+    out = torch.zeros_like(x, dtype=torch.promote_types(dtype, torch.float32))
+    for expert, (tokens, choices), rows in zip(experts, slots, hidden, strict=True):
+        result = linear(rows, w2, w2_scale, expert).to(out.dtype)
+        out.index_add_(0, tokens, result * weights[tokens, choices, None])
+    return out.to(dtype).view(hidden_states.shape)

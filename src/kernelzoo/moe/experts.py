@@ -1,0 +1,79 @@
+"""The experts parts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..mlp.activation_ops import geglu, swiglu
+from . import routes
+from .formats import Batches, Tokens, Weights
+from .parts import Experts
+
+
+@dataclass(frozen=True)
+class TritonExperts(Experts):
+    """The kernels of `fused_moe`."""
+
+    format = "standard"
+
+    def apply(self, activations: Tokens, weights: Weights) -> Tensor:
+        tokens = activations.dense()
+        out = tokens.x.new_empty(tokens.x.shape, dtype=tokens.dtype)
+        routes.planned(routes.standard, tokens, weights)(tokens, weights, out)
+        return out
+
+
+@dataclass(frozen=True)
+class BatchedTritonExperts(Experts):
+    """The same kernels on batches. Rows past an expert's count are neither read nor written."""
+
+    format = "batched"
+
+    def apply(self, activations: Batches, weights: Weights) -> Tensor:
+        batches = activations.dense()
+        return routes.planned(routes.batched, batches, weights)(batches, weights)
+
+
+@dataclass(frozen=True)
+class GroupedMMExperts(Experts):
+    """A sort and `torch._grouped_mm`. It takes no FP8, and waits for a GPU unless in bf16."""
+
+    format = "standard"
+
+    def check(self, weights: Weights) -> None:
+        if weights.scaling:
+            raise TypeError(
+                "w1 is FP8, which GroupedMMExperts cannot run; "
+                "expected bf16, fp16 or fp32 weights, or TritonExperts"
+            )
+        unit = 16 // weights.w2.element_size()
+        if any(size % unit for size in weights.w2.shape[1:]):
+            raise ValueError(
+                f"w2 has shape {list(weights.w2.shape)}, which GroupedMMExperts cannot run; "
+                f"expected K and N to be multiples of {unit}, or TritonExperts"
+            )
+
+    def apply(self, activations: Tokens, weights: Weights) -> Tensor:
+        x, experts, top_k = activations.x, len(weights.w1), activations.topk_ids.shape[1]
+        ids = activations.local_ids(experts).flatten()
+        if 0 in (len(ids), weights.w2.numel()):
+            return x.new_zeros(x.shape)
+        ordered, slots = ids.sort(stable=True)
+        each = torch.arange(experts, device=x.device)
+        ends = torch.searchsorted(ordered, each, right=True, out_int32=True)
+        gate, up = _grouped(x[slots // top_k], weights.w1, ends).chunk(2, 1)
+        if weights.activation == "silu":
+            hidden = swiglu(gate, up)
+        else:
+            hidden = geglu(gate, up, approximate="none" if weights.activation == "gelu" else "tanh")
+        rows = torch.empty_like(ids).scatter_(0, slots, torch.arange(len(ids), device=x.device))
+        positions = torch.where(ids < experts, rows, -1).view(-1, top_k)
+        results = _grouped(hidden, weights.w2, ends)
+        return routes.combined(results, positions, activations.topk_weights)
+
+
+def _grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    if not weight.is_contiguous() or weight.data_ptr() % 16:
+        weight = weight.clone(memory_format=torch.contiguous_format)
+    return torch._grouped_mm(rows.contiguous(), weight.mT, offs=ends)

@@ -1,0 +1,83 @@
+"""Device functions for the table of tiles, shared by Triton and Gluon kernels.
+
+A slot is one token's choice of one expert. Routing gives each slot that has a local expert a row,
+with each expert's rows side by side, and cuts those into tiles. The int32 table has a header, and
+then an entry for each tile.
+
+Up to BAND tiles of one expert form a band. Work runs down a band before it moves to the next
+columns, so that the programs in flight share their operands in L2. An entry is the expert, the
+band's first row and number of rows, and the tile's place in the band.
+"""
+
+import triton
+import triton.language as tl
+
+ROW_COUNT = tl.constexpr(0)
+TILE_COUNT = tl.constexpr(1)
+UP_TICKETS = tl.constexpr(2)
+DOWN_TICKETS = tl.constexpr(3)
+HEADER = tl.constexpr(4)
+ENTRY = tl.constexpr(4)
+BAND = tl.constexpr(16)
+SCALE_BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def fresh(pointers):
+    """Load past L1, which is not known to be fresh before `await_inputs`."""
+    return tl.load(pointers, cache_modifier=".cg")
+
+
+@triton.jit
+def local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL: tl.constexpr, EXPERTS: tl.constexpr):
+    """Return each slot's local expert, or -1."""
+    ids = tl.load(ids_ptr + slot, slot < slots, -1, cache_modifier=".cg")
+    if map_ptr is not None:
+        ids = tl.load(map_ptr + ids, (ids >= 0) & (ids < GLOBAL), -1, cache_modifier=".cg")
+    return tl.where((ids >= 0) & (ids < EXPERTS), ids, -1).to(tl.int32)
+
+
+@triton.jit
+def write_header(table_ptr, rows, tiles):
+    field = tl.arange(0, HEADER)
+    tl.store(table_ptr + field, tl.where(field == ROW_COUNT, rows, (field == TILE_COUNT) * tiles))
+
+
+@triton.jit
+def write_entries(table_ptr, first_tile, tile, expert, first_row, count, mask, ROWS: tl.constexpr):
+    """Enter an expert's `tile`, given where its tiles and its `count` rows start."""
+    above = tile // BAND * (BAND * ROWS)
+    entry = table_ptr + HEADER + ENTRY * (first_tile + tile)
+    tl.store(entry, expert, mask)
+    tl.store(entry + 1, first_row + above, mask)
+    tl.store(entry + 2, tl.minimum(count - above, BAND * ROWS), mask)
+    tl.store(entry + 3, tile % BAND, mask)
+
+
+@triton.jit
+def locate(table_ptr, work, tiles, ACROSS: tl.constexpr, ROWS: tl.constexpr):
+    """Return the expert, first row, number of rows and column tile of a piece of work.
+
+    Past the last of the `tiles` there are no rows.
+    """
+    exists = work // ACROSS < tiles
+    entry = table_ptr + HEADER + ENTRY * (work // ACROSS)
+    expert = tl.load(entry, exists, 0, cache_modifier=".cg")
+    first = tl.load(entry + 1, exists, 0, cache_modifier=".cg")
+    count = tl.load(entry + 2, exists, 0, cache_modifier=".cg")
+    within = tl.load(entry + 3, exists, 0, cache_modifier=".cg") * ACROSS + work % ACROSS
+    height = tl.maximum((count + (ROWS - 1)) // ROWS, 1)
+    above = within % height * ROWS
+    return expert, first + above, tl.minimum(count - above, ROWS), within // height
+
+
+@triton.jit
+def weight_scale_pointers(ptr, expert, row, PRODUCT: tl.constexpr):
+    """Point to the scales of these rows of an expert's weights, at the start of the depth."""
+    if PRODUCT.blocks:
+        row = row // SCALE_BLOCK
+    return (
+        ptr
+        + expert.to(tl.int64) * PRODUCT.expert_scale_stride
+        + row.to(tl.int64) * PRODUCT.row_scale_stride
+    )

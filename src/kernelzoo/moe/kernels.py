@@ -1,0 +1,189 @@
+"""The experts' projections in plain Triton, for any size, dtype, layout and GPU.
+
+Weights are the products' left operand. On Hopper that one must have 64 rows, and an expert may
+have only one token. `formulas` explains slots, rows and the table.
+"""
+
+import triton
+import triton.language as tl
+
+from ..mlp.activations import gated, widen
+from ..runtime.overlap import await_inputs
+from .formulas import (
+    ROW_COUNT,
+    SCALE_BLOCK,
+    TILE_COUNT,
+    fresh,
+    local_experts,
+    locate,
+    weight_scale_pointers,
+)
+
+
+@triton.jit
+def _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, ROWS: tl.constexpr):
+    """Route slots that all fit in one tile. An expert's work falls to the programs of its first.
+
+    Returns what `_look_up` does, and the slot's row and the number of rows for others to record.
+    """
+    own, slot = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)
+    experts = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, PRODUCT.experts)
+    expert = tl.sum(tl.where(slot == own, experts, 0))
+    member = experts == expert
+    first = tl.sum(((experts >= 0) & (experts < expert)).to(tl.int32))
+    earlier = tl.sum((member & (slot < own)).to(tl.int32))
+    row = first + tl.cumsum(member.to(tl.int32)) - 1
+    work = (expert >= 0) & (earlier == 0), expert, tl.program_id(0) % ACROSS, row, member
+    return work, tl.where(expert >= 0, first + earlier, -1), tl.sum((experts >= 0).to(tl.int32))
+
+
+@triton.jit
+def _look_up(table_ptr, ACROSS: tl.constexpr, ROWS: tl.constexpr):
+    """Return whether there is work, its expert and column tile, its rows, and which exist."""
+    tiles = fresh(table_ptr + TILE_COUNT)
+    expert, first, count, across = locate(table_ptr, tl.program_id(0), tiles, ACROSS, ROWS)
+    return count > 0, expert, across, first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
+
+
+@triton.jit
+def _product(
+    operands, expert, weight_row, x_row, exists, PRODUCT: tl.constexpr, TILE: tl.constexpr
+):
+    """Return the [weight rows, x rows] sums in fp32, with any FP8 scales applied."""
+    x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr = operands
+    EXACT: tl.constexpr = x_ptr.dtype.element_ty.is_fp32()
+    STEP: tl.constexpr = TILE.step
+    PART: tl.constexpr = min(STEP, SCALE_BLOCK) if PRODUCT.blocks else STEP
+    x_row, depth = x_row.to(tl.int64), tl.arange(0, PART)[None, :]
+    xs = x_ptr + x_row[:, None] * PRODUCT.x_stride + depth
+    weights = (
+        weight_ptr
+        + expert.to(tl.int64) * PRODUCT.expert_stride
+        + weight_row.to(tl.int64)[:, None] * PRODUCT.row_stride
+        + depth.to(tl.int64) * PRODUCT.depth_stride
+    )
+    if x_scale_ptr is not None:
+        x_scales = x_scale_ptr + x_row * PRODUCT.x_scale_stride
+        weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, PRODUCT)
+        if not PRODUCT.blocks:
+            x_scale, weight_scale = tl.load(x_scales, exists, 0.0), tl.load(weight_scales)
+    sums = tl.zeros((weight_row.shape[0], x_row.shape[0]), tl.float64 if EXACT else tl.float32)
+    for step in tl.range(0, PRODUCT.depth, TILE.step, num_stages=TILE.stages):
+        for part in tl.static_range(0, STEP, PART):
+            start = step + part
+            part_weights = weights + tl.cast(start, tl.int64) * PRODUCT.depth_stride
+            if PRODUCT.depth % TILE.step == 0:
+                weight, x = tl.load(part_weights), tl.load(xs + start, exists[:, None], 0.0)
+            else:
+                inside = depth < PRODUCT.depth - start
+                weight = tl.load(part_weights, inside, 0.0)
+                x = tl.load(xs + start, exists[:, None] & inside, 0.0)
+            if EXACT:  # One long fp32 sum would be further off than cuBLAS's several short ones.
+                sums = tl.dot(weight.to(tl.float64), x.to(tl.float64).T, sums, out_dtype=tl.float64)
+            elif PRODUCT.blocks:
+                block = tl.minimum(start, PRODUCT.depth - 1) // SCALE_BLOCK
+                x_scale = tl.load(x_scales + block, exists, 0.0)
+                weight_scale = tl.load(weight_scales + block * PRODUCT.depth_scale_stride)
+                sums += tl.dot(weight, x.T) * (weight_scale[:, None] * x_scale[None, :])
+            elif x_scale_ptr is not None:
+                # FP8 tensor cores keep about 14 bits of a running sum. A factor keeps steps apart.
+                sums += tl.dot(weight, x.T) * weight_scale[:, None]
+            else:
+                sums = tl.dot(weight, x.T, sums)
+    if x_scale_ptr is not None and not PRODUCT.blocks:
+        sums *= x_scale[None, :]
+    return sums.to(tl.float32)
+
+
+@triton.jit
+def _store(ptr, values, row, exists, column, WIDTH: tl.constexpr):
+    pointers = ptr + row.to(tl.int64)[None, :] * WIDTH + column[:, None]
+    tl.store(pointers, values, exists[None, :] & (column < WIDTH)[:, None])
+
+
+@triton.jit(do_not_specialize=["slots"])
+def moe_up(
+    weight_ptr,
+    weight_scale_ptr,
+    x_ptr,
+    x_scale_ptr,
+    hidden_ptr,
+    table_ptr,
+    tokens_ptr,
+    ids_ptr,
+    map_ptr,
+    positions_ptr,
+    slots,
+    GLOBAL: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Gather, both projections and the activation. Given `ids_ptr`, it also does the routing."""
+    ACTIVATION: tl.constexpr = PRODUCT.activation
+    COLUMNS: tl.constexpr = TILE.weight_rows // 2
+    ACROSS: tl.constexpr = (PRODUCT.width + COLUMNS - 1) // COLUMNS
+    await_inputs(OVERLAP)
+    if ids_ptr is None:
+        work = _look_up(table_ptr, ACROSS, TILE.rows)
+    else:
+        work, position, rows = _route_here(
+            ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows
+        )
+        tl.store(positions_ptr + tl.program_id(0) // ACROSS, position, work[2] == 0)
+        tl.store(table_ptr + ROW_COUNT, rows, tl.program_id(0) == 0)
+    wanted, expert, across, row, exists = work
+    if wanted:
+        left = across * COLUMNS
+        if ids_ptr is not None:
+            token = tl.arange(0, TILE.rows) // TOP_K
+        elif tokens_ptr is not None:
+            token = tl.load(tokens_ptr + row, exists, 0)
+        else:
+            token = row
+        # A thread holds rows that are eight apart. So gate and up rows take turns in eights.
+        index = tl.arange(0, TILE.weight_rows)
+        column = tl.minimum(left + index // 16 * 8 + index % 8, PRODUCT.width - 1)
+        weight_row = column + index // 8 % 2 * PRODUCT.width
+        operands = x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr
+        sums = _product(operands, expert, weight_row, token, exists, PRODUCT, TILE)
+        sums = sums.to(hidden_ptr.dtype.element_ty).reshape((COLUMNS // 8, 2, 8, row.shape[0]))
+        gate, up = sums.permute((0, 2, 3, 1)).reshape((COLUMNS, row.shape[0], 2)).split()
+        hidden = gated(widen(gate), up, ACTIVATION)
+        _store(hidden_ptr, hidden, row, exists, left + tl.arange(0, COLUMNS), PRODUCT.width)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def moe_down(
+    weight_ptr,
+    weight_scale_ptr,
+    hidden_ptr,
+    hidden_scale_ptr,
+    out_ptr,
+    table_ptr,
+    ids_ptr,
+    map_ptr,
+    slots,
+    GLOBAL: tl.constexpr,
+    PRODUCT: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Must follow an up projection, since it reads the routing before it waits.
+
+    That is safe because the up projection lets it start only once all earlier kernels are complete.
+    """
+    ACROSS: tl.constexpr = (PRODUCT.width + TILE.weight_rows - 1) // TILE.weight_rows
+    if ids_ptr is None:
+        work = _look_up(table_ptr, ACROSS, TILE.rows)
+    else:
+        work = _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows)[0]
+    wanted, expert, across, row, exists = work
+    await_inputs(OVERLAP)
+    if wanted:
+        column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
+        weight_row = tl.minimum(column, PRODUCT.width - 1)
+        operands = hidden_ptr, hidden_scale_ptr, weight_ptr, weight_scale_ptr
+        sums = _product(operands, expert, weight_row, row, exists, PRODUCT, TILE)
+        _store(out_ptr, sums, row, exists, column, PRODUCT.width)

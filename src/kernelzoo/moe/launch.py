@@ -1,0 +1,170 @@
+"""Bound launches of the kernels round the products: routing, quantising and combining."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.device import Device
+from ..runtime.dispatch import empty
+from ..runtime.launcher import Launch
+from ..runtime.sizes import ceil_div, power_of_two
+from . import quantize_kernels, routing_kernels, tiles
+from .formats import FP8, Batches, Tokens
+from .formulas import ENTRY, HEADER
+
+Quantize = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+"""From rows, their static scale and the counts of those in use, to FP8 rows and their scales."""
+
+# Up to this many programs each find a tensor's largest size, to save a launch.
+_SELF_SCALED_PROGRAMS = 16
+
+
+class Routing(NamedTuple):
+    """What the projections are told. `formulas` explains the terms."""
+
+    table: Tensor
+    counts: Tensor
+    """The rows in use, as `quantize_kernels` takes them."""
+    tokens: Tensor | None = None
+    positions: Tensor | None = None
+    ids: Tensor | None = None
+    """Given where the projections route for themselves."""
+    expert_map: Tensor | None = None
+
+
+class Router(NamedTuple):
+    run: Callable[[Any], Routing]
+    rows: int
+    capacity: int
+    """The rows of one batch."""
+    most_tiles: int
+    constants: dict[str, int]
+
+
+def _integers(count: int, place: torch.device) -> Callable[[], Tensor]:
+    return empty((count,), torch.int32, place)
+
+
+def router(device: Device, tokens: Tokens, experts: int, tile_rows: int, alone: bool) -> Router:
+    """If the projections route `alone`, this only allocates."""
+    slots, place = tokens.topk_ids.numel(), tokens.x.device
+    known = experts if tokens.expert_map is None else len(tokens.expert_map)
+    constants = {"slots": slots, "GLOBAL": known, "TOP_K": tokens.topk_ids.shape[1]}
+    most_tiles = min(slots, slots // tile_rows + experts)
+    new_rows = _integers(slots, place)
+    new_table = _integers(HEADER.value + ENTRY.value * most_tiles, place)
+    if alone:
+
+        def allocate(tokens: Tokens) -> Routing:
+            table = new_table()
+            return Routing(table, table, None, new_rows(), tokens.topk_ids, tokens.expert_map)
+
+        return Router(allocate, slots, slots, slots, constants)
+
+    block, warps = tiles.routing_block(slots)
+    blocks, bins = ceil_div(slots, block), max(32, power_of_two(experts))
+    common: dict[str, Any] = constants | {"EXPERTS": experts, "BINS": bins, "BLOCK": block}
+    route = Launch(
+        routing_kernels.moe_route,
+        (blocks,),
+        device,
+        warps=warps,
+        ROWS=tile_rows,
+        COUNTED=blocks > 1,
+        **common,
+    )
+    del common["TOP_K"]
+    count = Launch(routing_kernels.moe_count, (blocks,), device, warps=warps, **common)
+    new_counts = _integers((1 + routing_kernels.SPARE_ROWS.value) * blocks * bins, place)
+
+    def run(tokens: Tokens) -> Routing:
+        positions, row_tokens, table = new_rows(), new_rows(), new_table()
+        inputs = tokens.topk_ids, tokens.expert_map, new_counts(), positions
+        if blocks > 1:
+            count.run(*inputs)
+        route.run(*inputs, row_tokens, table)
+        return Routing(table, table, row_tokens, positions)
+
+    return Router(run, slots, slots, most_tiles, constants)
+
+
+def batch_router(device: Device, batches: Batches, tile_rows: int) -> Router:
+    experts, capacity, _ = batches.x.shape
+    room = experts * ceil_div(capacity, tile_rows)
+    most_tiles = min(room, batches.most_rows // tile_rows + experts)
+    new_table = _integers(HEADER.value + ENTRY.value * room, batches.x.device)
+    route = Launch(
+        routing_kernels.moe_route_batches,
+        (experts,),
+        device,
+        warps=4,
+        capacity=capacity,
+        BINS=max(32, power_of_two(experts)),
+        BLOCK=128,
+        ROWS=tile_rows,
+    )
+
+    def run(batches: Batches) -> Routing:
+        route.run(batches.counts, table := new_table())
+        return Routing(table, batches.counts)
+
+    unused = {"slots": 0, "GLOBAL": 0, "TOP_K": 0}
+    return Router(run, experts * capacity, capacity, most_tiles, unused)
+
+
+def quantizer(
+    device: Device,
+    place: torch.device,
+    shape: tuple[int, int],
+    stride: int,
+    scaling: str,
+    capacity: int = 1,
+) -> Quantize:
+    rows, width = shape
+    spec, warps = tiles.quantizer(scaling, width, stride)
+    across = ceil_div(width, spec.segment)
+    programs = ceil_div(rows * across, spec.units)
+    searching = scaling == "tensor" and programs > _SELF_SCALED_PROGRAMS
+    maxima = min(programs, 8 * device.multiprocessors, spec.most_maxima)
+    common: dict[str, Any] = {"warps": warps, "rows": rows, "capacity": capacity, "SPEC": spec}
+    search = Launch(quantize_kernels.moe_maxima, (maxima,), device, shares=programs, **common)
+    quantize = Launch(
+        quantize_kernels.moe_quantize,
+        (programs,),
+        device,
+        maxima=maxima,
+        NATIVE=device.fp8,
+        **common,
+    )
+    new_bits, new_maxima = empty(shape, FP8, place), empty((maxima,), torch.float32, place)
+    new_scale = empty(() if scaling == "tensor" else (rows, across), torch.float32, place)
+
+    def run(x: Tensor, static: Tensor | None, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+        bits, scale = new_bits(), new_scale() if static is None else static
+        found = new_maxima() if searching else None
+        if searching:
+            search.run(x, counts, found)
+        quantize.run(x, counts, found, bits, scale)
+        return bits, scale
+
+    return run
+
+
+def combiner(
+    device: Device, tokens: int, top_k: int, width: int, early: bool = False
+) -> Callable[..., None]:
+    """Takes the rows, the slots' positions among them, their weights or None, and the output."""
+    block, warps = tiles.combining_block(device, tokens, width)
+    return Launch(
+        routing_kernels.moe_combine,
+        (tokens * ceil_div(width, block),),
+        device,
+        warps=warps,
+        TOP_K=top_k,
+        WIDTH=width,
+        SLOTS=min(power_of_two(top_k), 8),
+        BLOCK=block,
+        EARLY=early,
+    ).run

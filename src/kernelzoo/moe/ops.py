@@ -1,0 +1,135 @@
+"""`fused_moe`, with its custom op."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.dispatch import NAMESPACE, empty, is_eager
+from ..runtime.plans import Planned
+from . import arguments, routes
+from .arguments import Call, Options
+from .formats import Tokens, Weights
+from .gradients import refuse_gradients, wants_gradient
+from .launch import Quantize
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    global_num_experts: int | None = None,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
+    a1_scale: Tensor | None = None,
+    a2_scale: Tensor | None = None,
+    block_shape: Sequence[int] | None = None,
+    per_act_token_quant: bool = False,
+    apply_router_weight_on_input: bool = False,
+    chunk_size: int | None = None,
+) -> Tensor:
+    """Return each token's weighted sum of its experts' gated MLPs. Forward only.
+
+    w1 is [E, 2N, K] with the gate rows first, and w2 is [E, K, N]. `activation` is "silu", "gelu"
+    or "gelu_tanh". `expert_map` maps global experts to local ones, or to -1. A slot without a local
+    expert adds zero. The workspace is that of `chunk_size` tokens, by default 32,768.
+
+    FP8 weights come with scales for each expert, for each row, or with `block_shape=[128, 128]`
+    for each block. Activations are then quantised in groups of 128 with blocks, for each token with
+    `per_act_token_quant`, and otherwise as a whole: by `a1_scale` and `a2_scale` where given.
+    """
+    scales = w1_scale, w2_scale, a1_scale, a2_scale
+    call = Call(hidden_states, w1, w2, topk_weights, topk_ids, expert_map, *scales)
+    options = Options(
+        activation,
+        global_num_experts,
+        tuple(block_shape) if isinstance(block_shape, list) else block_shape,
+        per_act_token_quant,
+        apply_router_weight_on_input,
+        chunk_size,
+    )
+    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
+    if is_eager(*tensors) and not wants_gradient(tensors):
+        return _run(call, options, tensors)
+    _check(call, options)
+    out: Tensor = _op(*[None if tensor is None else tensor.detach() for tensor in call], *options)
+    return refuse_gradients(out, tensors) if wants_gradient(tensors) else out
+
+
+def _check(call: Call, options: Options) -> None:
+    arguments.check(call, options)
+    arguments.check_expert_count(call, options, len(call.w1))
+
+
+def _run(call: Call, options: Options, tensors: tuple[Any, ...]) -> Tensor:
+    given = tuple([tensor is not None for tensor in call[5:]])
+    return _plan.run(tensors, given, options, values=(call,))
+
+
+@Planned
+def _plan(
+    tensors: tuple[Tensor, ...], given: tuple[bool, ...], options: Options
+) -> Callable[..., Tensor]:
+    optional = iter(tensors[5:])
+    rest: list[Any] = [*tensors[:5], *[next(optional) if there else None for there in given]]
+    example = Call(*rest)
+    _check(example, options)
+    arguments.check_device(example)
+    x = example.hidden_states
+    new_out = empty(tuple(x.shape), x.dtype, x.device)
+    if x.is_meta:
+        return lambda *_: new_out()
+    count, size = x.shape[:-1].numel(), arguments.chunk_tokens(example, options)
+    plans: dict[object, Callable[..., Any]] = {}
+
+    def quantizer(x: Tensor, scaling: str) -> Quantize:
+        if scaling not in plans:
+            plans[scaling] = routes.quantize(x, scaling)
+        return plans[scaling]
+
+    def run_chunk(tokens: Tokens, weights: Weights, out: Tensor) -> None:
+        addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
+        key = tokens.x.shape, addresses % 16 == 0
+        if key not in plans:
+            plans[key] = routes.standard(tokens, weights)
+        plans[key](tokens, weights, out)
+
+    def run(*given: Any) -> Tensor:
+        call = given[-1]
+        weights = arguments.weights_of(call, options)
+        tokens = arguments.tokens_of(call, options, weights.scaling, quantizer)
+        out: Tensor = new_out()
+        rows = out if out.dim() == 2 else out.view(tokens.x.shape)
+        if count <= size:
+            run_chunk(tokens, weights, rows)
+        else:
+            for start in range(0, count, size):
+                run_chunk(tokens.piece(start, start + size), weights, rows[start : start + size])
+        return out
+
+    return run
+
+
+@torch.library.custom_op(
+    f"{NAMESPACE}::fused_moe",
+    mutates_args=(),
+    schema="(Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, "
+    "Tensor? expert_map, Tensor? w1_scale, Tensor? w2_scale, Tensor? a1_scale, Tensor? a2_scale, "
+    "str activation, int? global_num_experts, int[]? block_shape, bool per_act_token_quant, "
+    "bool apply_router_weight_on_input, int? chunk_size) -> Tensor",
+)
+def _op(*given: Any) -> Tensor:
+    call, options = Call(*given[: len(Call._fields)]), Options(*given[len(Call._fields) :])
+    options = options._replace(block_shape=options.block_shape and tuple(options.block_shape))
+    return _run(call, options, tuple(tensor for tensor in call if tensor is not None))
+
+
+@_op.register_fake
+def _(hidden_states: Tensor, *rest: Any) -> Tensor:
+    return hidden_states.new_empty(hidden_states.shape)

@@ -1,0 +1,191 @@
+"""Kernels that give slots their rows, and add the rows up again. `formulas` explains the terms.
+
+An expert's rows are in the order that atomics happened to give. No result depends on it.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.overlap import await_inputs
+from .formulas import fresh, local_experts, write_entries, write_header
+
+SPARE_ROWS = tl.constexpr(4)
+"""After a row of counts for each block, `moe_route` needs this many more for each."""
+
+
+@triton.jit
+def _ranks(counts_ptr, expert, BINS: tl.constexpr):
+    """Number each expert's slots, and leave how many it has in `counts_ptr`."""
+    tl.store(counts_ptr + tl.arange(0, BINS), 0)
+    tl.debug_barrier()
+    return tl.atomic_add(counts_ptr + expert, 1, expert >= 0, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["slots"])
+def moe_count(
+    ids_ptr,
+    map_ptr,
+    counts_ptr,
+    positions_ptr,
+    slots,
+    GLOBAL: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Count each block of slots by expert. Their ranks in the block wait in `positions_ptr`."""
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
+    rank = _ranks(counts_ptr + tl.program_id(0) * BINS, expert, BINS)
+    tl.store(positions_ptr + slot, tl.where(expert >= 0, rank, 0), slot < slots)
+
+
+@triton.jit
+def _sum_counts(counts_ptr, BINS: tl.constexpr):
+    """Return each expert's count in all blocks, and in those before this program's."""
+    AT_ONCE: tl.constexpr = max(1, min(32, 4096 // BINS))
+    total = tl.zeros((AT_ONCE, BINS), tl.int32)
+    before = tl.zeros_like(total)
+    for start in range(0, tl.num_programs(0), AT_ONCE):
+        block = start + tl.arange(0, AT_ONCE)[:, None]
+        index = block * BINS + tl.arange(0, BINS)[None, :]
+        counts = tl.load(counts_ptr + index, block < tl.num_programs(0), 0)
+        total += counts
+        before += tl.where(block < tl.program_id(0), counts, 0)
+    return tl.sum(total, 0), tl.sum(before, 0)
+
+
+@triton.jit
+def _pick(values, index, spare_ptr):
+    """Return `values[index]`. Triton gathers by shuffles, too many of them for many values."""
+    if values.shape[0] > 256:
+        tl.store(spare_ptr + tl.arange(0, values.shape[0]), values)
+        tl.debug_barrier()
+        return fresh(spare_ptr + index)
+    else:
+        # Given only one axis, every warp would do all of the work.
+        WARPS: tl.constexpr = min(8, index.shape[0] // 32)
+        copies = values[None, :].broadcast_to((WARPS, values.shape[0]))
+        picked = tl.gather(copies, index.reshape((WARPS, index.shape[0] // WARPS)), 1)
+        return picked.reshape(index.shape)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def moe_route(
+    ids_ptr,
+    map_ptr,
+    counts_ptr,
+    positions_ptr,
+    tokens_ptr,
+    table_ptr,
+    slots,
+    GLOBAL: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROWS: tl.constexpr,
+    COUNTED: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Write each slot's row (or -1), each row's token, and the table. One block counts itself."""
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP)
+    expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
+    spare_ptr = counts_ptr + (tl.num_programs(0) + SPARE_ROWS * tl.program_id(0)) * BINS
+    routed, place = expert >= 0, tl.maximum(expert, 0)
+    if COUNTED:
+        rank = tl.load(positions_ptr + slot, slot < slots, 0)
+        counts, before = _sum_counts(counts_ptr, BINS)
+        rank += _pick(before, place, spare_ptr)
+    else:
+        rank = _ranks(counts_ptr, expert, BINS)
+        tl.debug_barrier()
+        counts = fresh(counts_ptr + tl.arange(0, BINS))
+    tiles = tl.cdiv(counts, ROWS)
+    first_row = _pick(tl.cumsum(counts) - counts, place, spare_ptr + BINS)
+    first_tile = _pick(tl.cumsum(tiles) - tiles, place, spare_ptr + 2 * BINS)
+    count = _pick(counts, place, spare_ptr + 3 * BINS)
+    tl.store(positions_ptr + slot, tl.where(routed, first_row + rank, -1), slot < slots)
+    tl.store(tokens_ptr + first_row + rank, slot // TOP_K, routed)
+    leads = routed & (rank % ROWS == 0)
+    write_entries(table_ptr, first_tile, rank // ROWS, expert, first_row, count, leads, ROWS)
+    if tl.program_id(0) == 0:
+        write_header(table_ptr, tl.sum(counts), tl.sum(tiles))
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def moe_route_batches(
+    counts_ptr,
+    table_ptr,
+    capacity,
+    BINS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Write the table for rows that are already batched, `capacity` apart. A program an expert."""
+    expert, each = tl.program_id(0), tl.arange(0, BINS)
+    await_inputs(OVERLAP)
+    counts = tl.load(counts_ptr + each, each < tl.num_programs(0), 0)
+    counts = tl.minimum(tl.maximum(counts, 0), capacity)
+    tiles = tl.cdiv(counts, ROWS)
+    first_tile = tl.sum(tl.where(each < expert, tiles, 0))
+    count = tl.sum(tl.where(each == expert, counts, 0))
+    for start in range(0, tl.cdiv(count, ROWS), BLOCK):
+        tile = start + tl.arange(0, BLOCK)
+        exists = tile < tl.cdiv(count, ROWS)
+        write_entries(table_ptr, first_tile, tile, expert, expert * capacity, count, exists, ROWS)
+    if expert == 0:
+        write_header(table_ptr, tl.sum(counts), tl.sum(tiles))
+
+
+@triton.jit
+def _choices(positions_ptr, weights_ptr, token, start, TOP_K: tl.constexpr, SLOTS: tl.constexpr):
+    """Return the rows and weights of SLOTS of a token's slots. One without a row weighs zero."""
+    choice = start + tl.arange(0, SLOTS)[:, None]
+    slot, exists = token * TOP_K + choice, choice < TOP_K
+    row = tl.load(positions_ptr + slot, exists, -1, cache_modifier=".cg").to(tl.int64)
+    if weights_ptr is None:
+        weight = 1.0
+    else:
+        weight = tl.load(weights_ptr + slot, exists, cache_modifier=".cg").to(tl.float32)
+    return row, tl.where(row >= 0, weight, 0.0)
+
+
+@triton.jit
+def _weighted_sum(rows_ptr, choices, column, WIDTH: tl.constexpr):
+    row, weight = choices
+    mask = (row >= 0) & (column < WIDTH)[None, :]
+    # So that they do not push out of L2 the rows that are still to be read.
+    values = tl.load(rows_ptr + row * WIDTH + column, mask, 0.0, eviction_policy="evict_first")
+    return tl.sum(values.to(tl.float32) * weight, 0)
+
+
+@triton.jit
+def moe_combine(
+    rows_ptr,
+    positions_ptr,
+    weights_ptr,
+    out_ptr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Add up each token's rows. If EARLY, it follows a down projection, which writes no more."""
+    ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // ACROSS).to(tl.int64)
+    column = tl.program_id(0) % ACROSS * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(OVERLAP and not EARLY)
+    choices = _choices(positions_ptr, weights_ptr, token, 0, TOP_K, SLOTS)
+    await_inputs(OVERLAP and EARLY)
+    total = _weighted_sum(rows_ptr, choices, column, WIDTH)
+    for start in range(SLOTS, TOP_K, SLOTS):
+        more = _choices(positions_ptr, weights_ptr, token, start, TOP_K, SLOTS)
+        total += _weighted_sum(rows_ptr, more, column, WIDTH)
+    tl.store(out_ptr + token * WIDTH + column, total, column < WIDTH)

@@ -1,0 +1,178 @@
+"""Which kernels the mixture of experts picks, how they compile, and what only a GPU can run."""
+
+import itertools
+
+import pytest
+import torch
+
+import kernelzoo as kz
+from benchmarks.references import moe as reference
+from kernelzoo.moe import tiles
+from kernelzoo.moe.specs import Persistent, Product, Streamed
+from kernelzoo.runtime.device import Device
+from kernelzoo.runtime.plans import forget_plans
+from kernelzoo_bench.case import Draw
+
+from . import offline_gpu
+from .moe_layers import QUANTIZATIONS, assert_right, layer, poison_free_memory
+from .promises import assert_same_bits, laid_out
+
+BF16 = torch.bfloat16
+BATCHED = kz.moe.ModularKernel(kz.moe.LocalBatched(700), kz.moe.BatchedTritonExperts())
+
+
+def launch(cases):
+    for tokens, quantization in cases:
+        kz.fused_moe(
+            **layer(Draw(torch.device("cpu")), tokens, 2, 8, 1024, 512, quantization, BF16)
+        )
+
+
+@pytest.mark.parametrize(
+    ("capability", "cases", "persistent"),
+    [
+        (80, [(1, "none"), (2000, "none")], False),
+        (89, [(1, "tensor"), (2000, "block")], False),
+        (90, [(1, "none"), (16, "block"), (100, "token")], False),
+        (90, [(5000, "none"), (2000, "token"), (2000, "block")], True),
+    ],
+)
+def test_all_compile_well(capability, cases, persistent):
+    launches = offline_gpu.in_subprocess(capability, launch, cases)
+    products = [launch for launch in launches if launch.name.startswith(("moe_up", "moe_down"))]
+    assert [product.name.endswith("persistent") for product in products] == [persistent] * len(
+        cases
+    ) * 2
+    for product in products:
+        assert ("wgmma" if capability == 90 else "mma.sync") in product.ptx
+        assert "cp.async.cg" in product.ptx
+    for each in launches:
+        assert (each.spilled_bytes, each.serialised) == (0, False), each.name
+        assert ("griddepcontrol.wait" in each.ptx) == each.dependent_launch == (capability == 90)
+
+
+def refuse_fp8():
+    with pytest.raises(RuntimeError, match="FP8 experts need compute capability 8.9"):
+        launch([(1, "token")])
+
+
+def test_a_gpu_without_fp8_says_so():
+    assert offline_gpu.in_subprocess(80, refuse_fp8) == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_tile_fits(capability):
+    device = Device(0, capability, 132, offline_gpu.SHARED_BYTES[capability])
+    sizes = itertools.product((1, 3, 9, 40, 200, 5000), (1, 8, 256), (1, 2, 4), (8, 768, 14336))
+    for rows, experts, item_bytes, width in sizes:
+        up = Product(4096, width, "silu", experts, 0, 0, 0, 1)
+        down = Product(width, 4096, "", experts, 0, 0, 0, 1)
+        load = tiles.Load(rows, experts, item_bytes)
+        pair = tiles.projections(device, load, up, down, capability == 90 and item_bytes < 4)
+        assert pair[0].rows == pair[1].rows >= tiles.SELF_ROUTED_SLOTS
+        for tile in pair:
+            step_bytes = tile.step * item_bytes if isinstance(tile, Streamed) else 128
+            assert tile.stages >= 2
+            assert tile.stages * (tile.rows + tile.weight_rows) * step_bytes < device.shared_bytes
+
+
+@pytest.fixture
+def persistent(cuda, monkeypatch):
+    """Take the Gluon kernels wherever they can run, however small the layer."""
+    if not kz.runtime.device.describe(cuda.device).warp_groups:
+        pytest.skip("needs sm_90")
+    stock, taken = tiles.projections, []
+
+    def pick(device, load, up, down, possible):
+        taken.append(possible)
+        if not possible:
+            return stock(device, load, up, down, possible)
+        deep = load.item_bytes == 1 and up.depth > 512
+        return Persistent(not deep, staggered=deep, skipping=up.depth < 64 or deep), Persistent(
+            deep
+        )
+
+    monkeypatch.setattr(tiles, "projections", pick)
+    return taken
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", *QUANTIZATIONS])
+@pytest.mark.parametrize(
+    ("hidden", "width", "dtype"),
+    [(48, 128, torch.float16), (1168, 400, BF16)],
+    ids=["short", "odd"],
+)
+def test_persistent_kernels_are_right(cuda, persistent, quantization, hidden, width, dtype):
+    width -= width % 128 * (quantization == "block")
+    for tokens in (1, 130, 2500):  # The last has several bands, and several tiles for a program.
+        arguments = layer(cuda.draw(), tokens, 3, 7, hidden, width, quantization, dtype, "skewed")
+        arguments["topk_ids"][1::5, 1] = -1
+        arguments["hidden_states"] = laid_out(arguments["hidden_states"], "column slice")
+        poison_free_memory(cuda.device)
+        out = kz.fused_moe(**arguments)
+        assert_right(out, arguments)
+        for _ in range(5):
+            assert_same_bits(kz.fused_moe(**arguments), out)
+    nobody = torch.full_like(arguments["topk_ids"], -1)
+    assert not kz.fused_moe(**arguments | {"topk_ids": nobody}).any()
+    if quantization != "tensor":
+        assert_same_bits(kz.fused_moe(**arguments, chunk_size=1001), out)
+        assert_same_bits(BATCHED(**arguments), out)
+    assert all(persistent)
+
+
+@pytest.mark.gpu
+def test_unaligned_weights_leave_the_persistent_kernels(cuda, persistent):
+    for layout in ("dense", "unaligned", "dense"):
+        arguments = layer(cuda.draw(), 200, hidden=64, width=64)
+        assert_right(
+            kz.fused_moe(**arguments | {"w2": laid_out(arguments["w2"], layout)}), arguments
+        )
+    assert persistent == [True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", "tensor", "block"])
+@pytest.mark.parametrize("tokens", [2, 12, 100, 1500])
+def test_the_rules_own_tiles_in_a_graph_after_a_late_writer(cuda, tokens, quantization):
+    from .late_writer import copy_late
+
+    stale, fresh = (
+        layer(cuda.draw(seed), tokens, 2, 8, 1024, 512, quantization, BF16) for seed in (0, 1)
+    )
+    fresh["topk_ids"] = fresh["topk_ids"].flip(0).roll(1, 1).add(1).remainder(8)
+    expected = kz.fused_moe(**fresh)
+    assert_right(expected, fresh)
+    for name in ("hidden_states", "w1", "w2", "topk_weights", "topk_ids"):
+        target = stale[name].clone()
+        copy_late(fresh[name], target)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            target.copy_(stale[name])
+            copy_late(fresh[name], target)
+            out = kz.fused_moe(**fresh | {name: target})
+        for _ in range(2):
+            out.fill_(torch.nan)
+            graph.replay()
+            assert_same_bits(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["none", "token", "block"])
+def test_large_layers_without_hopper_features(cuda, monkeypatch, quantization):
+    for feature in ("dependent_launch", "warp_groups"):
+        monkeypatch.setattr(f"kernelzoo.runtime.device.Device.{feature}", False)
+    forget_plans()
+    arguments = layer(cuda.draw(), 2000, 2, 8, 1024, 512, quantization, BF16)
+    assert_right(kz.fused_moe(**arguments), arguments)
+
+
+@pytest.mark.gpu
+def test_long_fp8_sums_keep_their_precision(cuda, persistent):
+    """All terms are positive, so a sum that stayed in the tensor cores would fall short."""
+    arguments = layer(cuda.draw(), 40, 1, 1, 256, 14336, "static", torch.float16)
+    for name in ("w1", "w2"):
+        arguments[name] = arguments[name].float().abs().to(torch.float8_e4m3fn)
+    arguments["hidden_states"] = arguments["hidden_states"].abs() / 4
+    ratio = kz.fused_moe(**arguments).float() / reference.fused_moe(**arguments).float()
+    assert (ratio - 1).abs().max() < 4e-3

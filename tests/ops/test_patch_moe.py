@@ -1,0 +1,100 @@
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import kernelzoo as kz
+
+from .test_patch import assert_close, assert_trains_alike, batch, build, loss_and_gradients, our_ops
+from .test_patch import device as device
+
+SETTINGS = {
+    "mixtral": {"num_local_experts": 4},
+    # Its first layer is dense.
+    "qwen3_moe": {"num_experts": 6, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+}
+
+
+@pytest.fixture(params=SETTINGS)
+def stock(request, device):
+    settings = SETTINGS[request.param] | {"num_experts_per_tok": 2}
+    return build(device, request.param, experts_implementation="eager", **settings).eval()
+
+
+def outputs(model, device):
+    result = model(**batch(device), output_router_logits=True)
+    return [t.detach() for t in (result.logits, result.loss, *result.router_logits)]
+
+
+def test_patched_logits_match(stock, device):
+    report = kz.patch(copy.deepcopy(stock))
+    assert not report.skipped
+    assert report.replaced["model.layers.1.mlp.experts"] == "experts"
+    assert {"norm", "layer", "rope"} < set(report.replaced.values())
+    layer = report.model.model.layers[1]
+    layer.mlp = pickle.loads(pickle.dumps(layer.mlp))
+    assert "fused_moe" in our_ops(report.model, batch(device))
+    assert_close(outputs(report.model, device), outputs(stock, device))
+    prompt = batch(device, 1)["input_ids"]
+    assert_close(*(m.generate(prompt, max_new_tokens=4) for m in (report.model, stock)))
+    report.undo()
+    assert not our_ops(report.model, batch(device))
+
+
+@pytest.mark.parametrize("patched", [True, False], ids=["patched", "registered"])
+def test_compiles_whole(stock, device, patched):
+    model, tokens = copy.deepcopy(stock), batch(device)["input_ids"]
+    if patched:
+        kz.patch(model)
+    else:
+        model.set_experts_implementation(kz.register_experts())
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert_close(compiled(tokens, use_cache=False).logits, stock(tokens).logits)
+
+
+def test_mixtral_trains_with_jitter_which_overwrites_the_normed_values(device):
+    stock = build(device, "mixtral", num_local_experts=4, router_jitter_noise=0.1)
+    results = []
+    for model in (stock, kz.patch(copy.deepcopy(stock), experts=False).model):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(model, batch(device)))
+    assert_close(*results)
+
+
+def test_training_is_refused_until_the_experts_are_left_out(stock, device):
+    patched = kz.patch(copy.deepcopy(stock.train())).model
+    with pytest.raises(NotImplementedError, match=r"patch\(model, experts=False\)"):
+        patched(**batch(device)).loss.backward()
+    assert_trains_alike(stock, kz.patch(patched, experts=False).model, batch(device))
+
+
+def test_as_an_experts_implementation(stock, device, tmp_path):
+    stock.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation=kz.register_experts()
+    ).to(device)
+    assert our_ops(loaded, batch(device)) == {"fused_moe"}
+    assert_close(outputs(loaded, device), outputs(stock, device))
+
+
+def test_transposed_weights(stock, device):
+    experts = stock.model.layers[1].mlp.experts
+    expected = outputs(stock, device)
+    for name in ("gate_up_proj", "down_proj"):
+        setattr(experts, name, torch.nn.Parameter(getattr(experts, name).mT.contiguous()))
+    experts.is_transposed = True
+    stock.set_experts_implementation(kz.register_experts())
+    assert_close(outputs(stock, device), expected)
+
+
+def test_experts_that_compute_something_else_are_refused(stock, device):
+    stock.model.layers[1].mlp.experts.has_bias = True
+    with pytest.warns(UserWarning, match="has_bias is True; expected False"):
+        assert "model.layers.1.mlp.experts" in kz.patch(stock).skipped
+    stock.set_experts_implementation(kz.register_experts())
+    with pytest.raises(ValueError, match="has_bias is True; expected False, or another"):
+        stock(**batch(device))
