@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..fp8.arguments import FP8
 from ..mlp.activation_ops import ACTIVATIONS
 from ..runtime import checks
 from ..runtime.device import describe
 from ..runtime.sizes import ceil_div
-from .formats import FP8, GROUP, Tokens, Weights
+from .formats import GROUP, Tokens, Weights
 from .launch import Quantize
 
 _DEFAULT_CHUNK = 32768
@@ -75,10 +76,10 @@ def _check_options(options: Options) -> None:
     checks.choice("activation", options.activation, ACTIVATIONS)
     for name in ("per_act_token_quant", "apply_router_weight_on_input"):
         checks.flag(name, getattr(options, name))
-    for name, least in (("global_num_experts", -1), ("chunk_size", 1)):
-        if (value := getattr(options, name)) is not None:
-            checks.integer(name, value)
-            checks.number(name, value, minimum=least)
+    if options.chunk_size is not None:
+        checks.count("chunk_size", options.chunk_size)
+    if options.global_num_experts is not None:  # `check_expert_count` judges its value.
+        checks.integer("global_num_experts", options.global_num_experts)
     shape = options.block_shape
     if shape is not None and not (isinstance(shape, list | tuple) and list(shape) == [GROUP] * 2):
         raise ValueError(f"block_shape is {shape!r}; expected [{GROUP}, {GROUP}] or None")
@@ -176,23 +177,19 @@ def tokens_of(
     call: Call, options: Options, scaling: str, quantizer: Callable[[Tensor, str], Quantize]
 ) -> Tokens:
     """Flatten the leading axes, apply router weights that go on the input, and quantise."""
-    x, ids, scale = call.hidden_states, call.topk_ids, None
+    x, ids = call.hidden_states, call.topk_ids
     weights: Any = call.topk_weights
     if x.dim() != 2:
         count = x.shape[:-1].numel()
         x, ids, weights = (t.reshape(count, t.shape[-1]) for t in (x, ids, weights))
     if options.apply_router_weight_on_input:
         x, weights = torch.mul(x, weights, out=x.new_empty(x.shape)), None
-    else:
-        weights = weights.contiguous()
-    if x.stride(1) != 1:
-        x = x.contiguous()
-    ids = ids.contiguous()
-    expert_map = None if call.expert_map is None else call.expert_map.contiguous()
-    if scaling:
-        static = _single(call.a1_scale)
-        x, scale = quantizer(x, scaling if static is None else "static")(x, static, None)
-    return Tokens(x, scale, weights, ids, expert_map, call.hidden_states.dtype)
+    tokens = Tokens(x, None, weights, ids, call.expert_map, x.dtype).dense()
+    if not scaling:
+        return tokens
+    x, static = tokens.x, _single(call.a1_scale)
+    x, scale = quantizer(x, scaling if static is None else "static")(x, static, None)
+    return Tokens(x, scale, *tokens[2:])
 
 
 def _single(scale: Tensor | None) -> Tensor | None:

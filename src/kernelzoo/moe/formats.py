@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
 GROUP = 128
 """The side of a block of weights, and the length of a group of activations, that share a scale."""
 
@@ -42,10 +41,19 @@ class Tokens(NamedTuple):
 
     def dense(self) -> "Tokens":
         """Copy what kernels cannot walk. x needs only dense rows."""
-        x = self.x if self.x.stride(1) == 1 else self.x.contiguous()
-        ids, rest = self.topk_ids.contiguous(), (self.scale, self.topk_weights, self.expert_map)
-        scale, weights, expert_map = (None if t is None else t.contiguous() for t in rest)
-        return Tokens(x, scale, weights, ids, expert_map, self.dtype)
+        x, scale, weights, ids, expert_map, dtype = self
+        return Tokens(
+            x if x.stride(1) == 1 else x.contiguous(),
+            None if scale is None else scale.contiguous(),
+            None if weights is None else weights.contiguous(),
+            ids.contiguous(),
+            None if expert_map is None else expert_map.contiguous(),
+            dtype,
+        )
+
+    def shared_by(self, experts: int) -> int:
+        """Return about how many experts the slots spread over, given the number of local ones."""
+        return max(1, experts, 0 if self.expert_map is None else len(self.expert_map))
 
     def piece(self, start: int, end: int) -> "Tokens":
         def cut(tensor: Tensor | None) -> Tensor | None:

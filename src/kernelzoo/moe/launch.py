@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..fp8.arguments import FP8
 from ..runtime.device import Device
 from ..runtime.dispatch import empty
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div, power_of_two
 from . import quantize_kernels, routing_kernels, tiles
-from .formats import FP8, Batches, Tokens
+from .formats import Batches, Tokens
 from .formulas import ENTRY, HEADER
 
 Quantize = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]

@@ -75,7 +75,6 @@ def batch(tokens: Tokens, experts: int, capacity: int) -> tuple[Batches, Any]:
         tokens.scale if tokens.scale is None or tokens.scale.dim() == 0 else spread(tokens.scale)
     )
     counts = chosen.sum(0, dtype=torch.int32)[:experts]
-    known = max(1, experts, 0 if tokens.expert_map is None else len(tokens.expert_map))
-    slots = ids.numel()
+    slots, known = ids.numel(), tokens.shared_by(experts)
     batches = Batches(spread(tokens.x), scale, counts, slots, ceil_div(slots, known), tokens.dtype)
     return batches, (torch.where(routed, positions, -1), tokens.topk_weights)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..fp8 import portable as fp8
+from ..fp8.arguments import FP8
 from ..mlp.portable import activation
 from ..runtime.sizes import ceil_div
-from .formats import FP8, GROUP, Batches, Tokens, Weights
+from .formats import GROUP, Batches, Tokens, Weights
 
 
 def quantize(x: Tensor, scaling: str, static: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..fp8.arguments import FP8
 from ..runtime.descriptors import DescribedLaunch, matrix
 from ..runtime.device import Device
 from ..runtime.dispatch import empty
@@ -14,7 +15,7 @@ from ..runtime.gluon import gl
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div
 from . import hopper_kernels, kernels, launch
-from .formats import FP8, GROUP, Weights
+from .formats import GROUP, Weights
 from .launch import Router, Routing
 from .specs import Persistent, Product, Tile
 

@@ -67,7 +67,7 @@ def standard(tokens: Tokens, weights: Weights) -> Callable[[Tokens, Weights, Ten
         return lambda tokens, weights, out: out.zero_()
     if (device := describe(tokens.x.device)) is None:
         return portable.standard
-    known = max(experts, 0 if tokens.expert_map is None else len(tokens.expert_map))
+    known = tokens.shared_by(experts)
     in_use = min(experts, ceil_div(slots * experts, known))
     load = tiles.Load(ceil_div(slots, known), in_use, tokens.x.element_size())
     specs = projections.products(tokens.x.stride(0), tokens.scale, weights)
