@@ -1,15 +1,21 @@
 """Which kernels the mixture of experts picks, how they compile, and what only a GPU can run."""
 
 import itertools
+import math
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import kernelzoo as kz
 from benchmarks.references import moe as reference
+from kernelzoo.moe import launch as bound
 from kernelzoo.moe import tiles
+from kernelzoo.moe.formats import Tokens
+from kernelzoo.moe.formulas import TILE_COUNT, locate
 from kernelzoo.moe.specs import Persistent, Product, Streamed
-from kernelzoo.runtime.device import Device
+from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 
@@ -18,6 +24,8 @@ from .moe_layers import QUANTIZATIONS, assert_right, layer, poison_free_memory
 from .promises import assert_same_bits, laid_out
 
 BF16 = torch.bfloat16
+# Rows of an expert, round the ends of a tile, of a band, and of their spare rows.
+COUNTS = [0, 1, 32, 33, 128, 129, 160, 161, 288, 289, 2049, 2080, 2081]
 BATCHED = kz.moe.ModularKernel(kz.moe.LocalBatched(700), kz.moe.BatchedTritonExperts())
 
 
@@ -73,7 +81,39 @@ def test_every_tile_fits(capability):
         for tile in pair:
             step_bytes = tile.step * item_bytes if isinstance(tile, Streamed) else 128
             assert tile.stages >= 2
-            assert tile.stages * (tile.rows + tile.weight_rows) * step_bytes < device.shared_bytes
+            stage_rows = tile.rows + tile.spare + tile.weight_rows
+            assert tile.stages * stage_rows * step_bytes < device.shared_bytes
+
+
+def ids_with(counts, device):
+    """Top-1 choices, in no order, that give each expert its count."""
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))
+    return ids[order, None].to(device)
+
+
+@triton.jit
+def _list_work(table_ptr, out_ptr, TILE: tl.constexpr):
+    work = locate(table_ptr, tl.program_id(0), tl.load(table_ptr + TILE_COUNT), 2, TILE)
+    for i in tl.static_range(4):
+        tl.store(out_ptr + 4 * tl.program_id(0) + i, work[i])
+
+
+@pytest.mark.parametrize("spare", [0, 32])
+def test_the_fewest_tiles_cover_each_row_once(backend, spare):
+    if (device := describe(backend.device)) is None:
+        pytest.skip("the portable path has no tiles")
+    ids, tile = ids_with(COUNTS, backend.device), Persistent(False, spare=spare)
+    tokens = Tokens(ids, None, None, ids, None, BF16)
+    router = bound.router(device, tokens, len(COUNTS), tile, alone=False)
+    work = ids.new_empty((2 * router.most_tiles, 4))
+    _list_work[(len(work),)](router.run(tokens).table, work, tile)
+    for expert, column in itertools.product(range(len(COUNTS)), range(2)):
+        start, count = sum(COUNTS[:expert]), COUNTS[expert]
+        own = [(a, n) for e, a, n, c in work.tolist() if (e, c) == (expert, column) and n > 0]
+        assert [row for a, n in own for row in range(a, a + n)] == [*range(start, start + count)]
+        assert all(n <= 128 + spare for _, n in own)
+        assert len(own) == max(count > 0, math.ceil((count - spare) / 128))
 
 
 @pytest.fixture
@@ -88,9 +128,9 @@ def persistent(cuda, monkeypatch):
         if not possible:
             return stock(device, load, up, down, possible)
         deep = load.item_bytes == 1 and up.depth > 512
-        return Persistent(not deep, staggered=deep, skipping=up.depth < 64 or deep), Persistent(
-            deep
-        )
+        spare = 32 * (load.item_bytes == 2)
+        first = Persistent(not deep, staggered=deep, skipping=up.depth < 64 or deep, spare=spare)
+        return first, Persistent(deep, spare=spare)
 
     monkeypatch.setattr(tiles, "projections", pick)
     return taken
@@ -120,6 +160,18 @@ def test_persistent_kernels_are_right(cuda, persistent, quantization, hidden, wi
         assert_same_bits(kz.fused_moe(**arguments, chunk_size=1001), out)
         assert_same_bits(BATCHED(**arguments), out)
     assert all(persistent)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "width"), [(48, 128), (1168, 400)])
+def test_a_row_has_the_same_bits_among_the_spare_ones(cuda, persistent, hidden, width):
+    arguments = layer(cuda.draw(), sum(COUNTS), 1, len(COUNTS), hidden, width, dtype=BF16)
+    arguments["topk_ids"] = ids_with(COUNTS, cuda.device)
+    poison_free_memory(cuda.device)
+    out = kz.fused_moe(**arguments)
+    assert_right(out, arguments)
+    assert_same_bits(kz.fused_moe(**arguments, chunk_size=128), out)  # No chunk has spare rows.
+    assert_same_bits(BATCHED(**arguments), out)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 A slot is one token's choice of one expert. Routing gives each slot that has a local expert a row,
 with each expert's rows side by side, and cuts those into tiles. The int32 table has a header, and
-then an entry for each tile.
+then an entry for each tile. A TILE has `rows` rows, but an expert's last may take `spare` more.
 
 Up to BAND tiles of one expert form a band. Work runs down a band before it moves to the next
 columns, so that the programs in flight share their operands in L2. An entry is the expert, the
@@ -44,18 +44,30 @@ def write_header(table_ptr, rows, tiles):
 
 
 @triton.jit
-def write_entries(table_ptr, first_tile, tile, expert, first_row, count, mask, ROWS: tl.constexpr):
+def tiles_for(count, TILE: tl.constexpr):
+    tiles = (count + (TILE.rows - TILE.spare - 1)) // TILE.rows
+    return tl.maximum(tiles, tl.minimum(count, 1))
+
+
+@triton.jit
+def _taken(left, MOST: tl.constexpr, TILE: tl.constexpr):
+    """Return how many of the rows that are left go to a tile or a band."""
+    return tl.where(left > MOST + TILE.spare, MOST, left)
+
+
+@triton.jit
+def write_entries(table_ptr, first_tile, tile, expert, first_row, count, mask, TILE: tl.constexpr):
     """Enter an expert's `tile`, given where its tiles and its `count` rows start."""
-    above = tile // BAND * (BAND * ROWS)
+    above = tile // BAND * (BAND * TILE.rows)
     entry = table_ptr + HEADER + ENTRY * (first_tile + tile)
     tl.store(entry, expert, mask)
     tl.store(entry + 1, first_row + above, mask)
-    tl.store(entry + 2, tl.minimum(count - above, BAND * ROWS), mask)
+    tl.store(entry + 2, _taken(count - above, BAND * TILE.rows, TILE), mask)
     tl.store(entry + 3, tile % BAND, mask)
 
 
 @triton.jit
-def locate(table_ptr, work, tiles, ACROSS: tl.constexpr, ROWS: tl.constexpr):
+def locate(table_ptr, work, tiles, ACROSS: tl.constexpr, TILE: tl.constexpr):
     """Return the expert, first row, number of rows and column tile of a piece of work.
 
     Past the last of the `tiles` there are no rows.
@@ -66,9 +78,9 @@ def locate(table_ptr, work, tiles, ACROSS: tl.constexpr, ROWS: tl.constexpr):
     first = tl.load(entry + 1, exists, 0, cache_modifier=".cg")
     count = tl.load(entry + 2, exists, 0, cache_modifier=".cg")
     within = tl.load(entry + 3, exists, 0, cache_modifier=".cg") * ACROSS + work % ACROSS
-    height = tl.maximum((count + (ROWS - 1)) // ROWS, 1)
-    above = within % height * ROWS
-    return expert, first + above, tl.minimum(count - above, ROWS), within // height
+    height = tl.maximum(tiles_for(count, TILE), 1)
+    above = within % height * TILE.rows
+    return expert, first + above, _taken(count - above, TILE.rows, TILE), within // height
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 The ring is as in `runtime.pipeline`. Weights come by TMA, and rows of x by `cp.async`, since TMA
 cannot gather. A tile's weights are two halves: gate and up rows, or two runs of the down rows.
+`spares` has a buffer for each stage, for the rows that a tile takes beyond its two groups'.
 
 The `mail` is a letter with one piece of work, and barriers for when it is posted, when both groups
 have taken it, and when the first has started on it.
@@ -17,6 +18,7 @@ from ..runtime.gluon import (
     start_copy,
     start_load,
 )
+from ..runtime.overlap import prefetch_lines
 from ..runtime.pipeline import GROUP_ROWS, advance
 from .formulas import DOWN_TICKETS, TILE_COUNT, UP_TICKETS, fresh, locate
 
@@ -67,7 +69,7 @@ def find(table_ptr, ticket, tiles, PRODUCT: gl.constexpr, TILE: gl.constexpr):
     """Return the expert, first row, number of rows and first column of a piece of work."""
     COLUMNS: gl.constexpr = TILE.weight_rows // (2 if PRODUCT.activation != "" else 1)
     ACROSS: gl.constexpr = (PRODUCT.width + COLUMNS - 1) // COLUMNS
-    expert, first, count, across = locate(table_ptr, ticket, tiles, ACROSS, TILE.rows)
+    expert, first, count, across = locate(table_ptr, ticket, tiles, ACROSS, TILE)
     return expert, first, count, across * COLUMNS
 
 
@@ -98,16 +100,13 @@ def _prefetch(weight_ptr, work, PRODUCT, TILE):
     for half in gl.static_range(2):
         row = starts[half] + gl.arange(0, TILE.weight_rows // 2, ONE_EACH)
         row = gl.minimum(row, rows_of_weights(PRODUCT) - 1).to(gl.int64)
-        pointers = weight_ptr + row * PRODUCT.row_stride
-        gl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, False, 1
-        )
+        prefetch_lines(weight_ptr + row * PRODUCT.row_stride)
 
 
 @jit
-def x_rows(tokens_ptr, first, count, LAYOUT: gl.constexpr):
-    """Return where in x a group's rows are, and which exist."""
-    index = gl.arange(0, GROUP_ROWS, LAYOUT)
+def x_rows(tokens_ptr, first, count, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
+    """Return where in x these rows are, and which exist."""
+    index = gl.arange(0, ROWS, LAYOUT)
     if tokens_ptr is None:
         row = first.to(gl.int64) + index
     else:
@@ -126,11 +125,12 @@ def _load_x(buffer, x_ptr, rows, step, PRODUCT: gl.constexpr, LAYOUT: gl.constex
 
 
 @jit
-def feed(weights, ring, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODUCT, TILE):
+def feed(weights, ring, spares, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODUCT, TILE):
     """The first AHEAD steps' weights are on their way already."""
     x_buffers, _, filled, emptied = ring
     STEP: gl.constexpr = x_buffers.shape[2]
     LAYOUT: gl.constexpr = in_rows(STEP, x_buffers.dtype.primitive_bitwidth)
+    ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
     tickets = table_ptr + (UP_TICKETS if PRODUCT.activation != "" else DOWN_TICKETS)
     tiles = fresh(table_ptr + TILE_COUNT)
     work = find(table_ptr, gl.program_id(0), tiles, PRODUCT, TILE)
@@ -140,7 +140,9 @@ def feed(weights, ring, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODUCT, TILE
         xs = ()
         for group in gl.static_range(2):
             skip = group * GROUP_ROWS
-            xs += (x_rows(tokens_ptr, work[1] + skip, work[2] - skip, gl.SliceLayout(1, LAYOUT)),)
+            xs += (x_rows(tokens_ptr, work[1] + skip, work[2] - skip, GROUP_ROWS, ROWS),)
+        if TILE.spare > 0:
+            xs += (x_rows(tokens_ptr, work[1] + TILE.rows, work[2] - TILE.rows, TILE.spare, ROWS),)
         _post(mail, work, mail_phase)
         for step in range((PRODUCT.depth + STEP - 1) // STEP):
             mbarrier.wait(emptied.index(stage), phase)
@@ -150,6 +152,9 @@ def feed(weights, ring, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODUCT, TILE
                     _prefetch(weights[2] + (step + 1) * STEP, work, PRODUCT, TILE)
             for group in gl.static_range(2):
                 _load_x(x_buffers.index(2 * stage + group), x_ptr, xs[group], step, PRODUCT, LAYOUT)
+            if TILE.spare > 0:
+                if work[2] > TILE.rows:
+                    _load_x(spares.index(stage), x_ptr, xs[2], step, PRODUCT, LAYOUT)
             async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
             stage, phase = advance(stage, phase, TILE.stages)
         ticket = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed")

@@ -25,6 +25,10 @@ def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, PRODUCT, TILE, OV
         new_barriers(STAGES, 1 + 4 * 32),  # TMA's arrival, and each feeding thread's.
         new_barriers(STAGES, 2),
     )
+    if TILE.spare > 0:
+        spares = gl.allocate_shared_memory(desc.dtype, [STAGES, TILE.spare, STEP], desc.layout)
+    else:
+        spares: gl.constexpr = None
     letter = gl.allocate_shared_memory(gl.int32, [4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     mail = letter, new_barriers(1, 1), new_barriers(1, 2), new_barriers(1, 1)
     hopper.fence_async_shared()
@@ -41,9 +45,18 @@ def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, PRODUCT, TILE, OV
     FEEDING: gl.constexpr = 56 if PRODUCT.activation != "" else 40
     gl.warp_specialize(
         [
-            (multiply_tiles, (halves, ring, mail, scales, outputs, DTYPE, PRODUCT, TILE, 0)),
-            (multiply_tiles, (halves, ring, mail, scales, outputs, DTYPE, PRODUCT, TILE, 1)),
-            (feed, (weights, ring, mail, x_ptr, scales[2], table_ptr, AHEAD, PRODUCT, TILE)),
+            (
+                multiply_tiles,
+                (halves, ring, spares, mail, scales, outputs, DTYPE, PRODUCT, TILE, 0),
+            ),
+            (
+                multiply_tiles,
+                (halves, ring, spares, mail, scales, outputs, DTYPE, PRODUCT, TILE, 1),
+            ),
+            (
+                feed,
+                (weights, ring, spares, mail, x_ptr, scales[2], table_ptr, AHEAD, PRODUCT, TILE),
+            ),
         ],
         [4, 4],
         [(504 - FEEDING) // 2, FEEDING],

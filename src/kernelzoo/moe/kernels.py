@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..mlp.activations import gated, widen
-from ..runtime.overlap import await_inputs
+from ..runtime.overlap import await_inputs, prefetch_lines
 from .formulas import (
     ROW_COUNT,
     SCALE_BLOCK,
@@ -38,11 +38,18 @@ def _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, ROWS: tl.const
 
 
 @triton.jit
-def _look_up(table_ptr, ACROSS: tl.constexpr, ROWS: tl.constexpr):
+def _look_up(table_ptr, ACROSS: tl.constexpr, TILE: tl.constexpr):
     """Return whether there is work, its expert and column tile, its rows, and which exist."""
     tiles = fresh(table_ptr + TILE_COUNT)
-    expert, first, count, across = locate(table_ptr, tl.program_id(0), tiles, ACROSS, ROWS)
-    return count > 0, expert, across, first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
+    expert, first, count, across = locate(table_ptr, tl.program_id(0), tiles, ACROSS, TILE)
+    index = tl.arange(0, TILE.rows)
+    return count > 0, expert, across, first + index, index < count
+
+
+@triton.jit
+def _rows_of(weight_ptr, expert, weight_row, PRODUCT: tl.constexpr):
+    start = expert.to(tl.int64) * PRODUCT.expert_stride
+    return (weight_ptr + start + weight_row.to(tl.int64) * PRODUCT.row_stride)[:, None]
 
 
 @triton.jit
@@ -56,12 +63,8 @@ def _product(
     PART: tl.constexpr = min(STEP, SCALE_BLOCK) if PRODUCT.blocks else STEP
     x_row, depth = x_row.to(tl.int64), tl.arange(0, PART)[None, :]
     xs = x_ptr + x_row[:, None] * PRODUCT.x_stride + depth
-    weights = (
-        weight_ptr
-        + expert.to(tl.int64) * PRODUCT.expert_stride
-        + weight_row.to(tl.int64)[:, None] * PRODUCT.row_stride
-        + depth.to(tl.int64) * PRODUCT.depth_stride
-    )
+    weights = _rows_of(weight_ptr, expert, weight_row, PRODUCT)
+    weights += depth.to(tl.int64) * PRODUCT.depth_stride
     if x_scale_ptr is not None:
         x_scales = x_scale_ptr + x_row * PRODUCT.x_scale_stride
         weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, PRODUCT)
@@ -126,7 +129,7 @@ def moe_up(
     ACROSS: tl.constexpr = (PRODUCT.width + COLUMNS - 1) // COLUMNS
     await_inputs(OVERLAP)
     if ids_ptr is None:
-        work = _look_up(table_ptr, ACROSS, TILE.rows)
+        work = _look_up(table_ptr, ACROSS, TILE)
     else:
         work, position, rows = _route_here(
             ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows
@@ -176,14 +179,20 @@ def moe_down(
     """
     ACROSS: tl.constexpr = (PRODUCT.width + TILE.weight_rows - 1) // TILE.weight_rows
     if ids_ptr is None:
-        work = _look_up(table_ptr, ACROSS, TILE.rows)
+        work = _look_up(table_ptr, ACROSS, TILE)
     else:
         work = _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows)[0]
     wanted, expert, across, row, exists = work
+    column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
+    weight_row = tl.minimum(column, PRODUCT.width - 1)
+    if OVERLAP and TILE.early:
+        if wanted:
+            LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
+            depth = tl.minimum(tl.arange(0, 2) * LINE, PRODUCT.depth - 1)
+            starts = _rows_of(weight_ptr, expert, weight_row, PRODUCT)
+            prefetch_lines(starts + depth.to(tl.int64)[None, :] * PRODUCT.depth_stride)
     await_inputs(OVERLAP)
     if wanted:
-        column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
-        weight_row = tl.minimum(column, PRODUCT.width - 1)
         operands = hidden_ptr, hidden_scale_ptr, weight_ptr, weight_scale_ptr
         sums = _product(operands, expert, weight_row, row, exists, PRODUCT, TILE)
         _store(out_ptr, sums, row, exists, column, PRODUCT.width)

@@ -14,6 +14,7 @@ from ..runtime.sizes import ceil_div, power_of_two
 from . import quantize_kernels, routing_kernels, tiles
 from .formats import Batches, Tokens
 from .formulas import ENTRY, HEADER
+from .specs import Tile
 
 Quantize = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
 """From rows, their static scale and the counts of those in use, to FP8 rows and their scales."""
@@ -48,12 +49,12 @@ def _integers(count: int, place: torch.device) -> Callable[[], Tensor]:
     return empty((count,), torch.int32, place)
 
 
-def router(device: Device, tokens: Tokens, experts: int, tile_rows: int, alone: bool) -> Router:
+def router(device: Device, tokens: Tokens, experts: int, tile: Tile, alone: bool) -> Router:
     """If the projections route `alone`, this only allocates."""
     slots, place = tokens.topk_ids.numel(), tokens.x.device
     known = experts if tokens.expert_map is None else len(tokens.expert_map)
     constants = {"slots": slots, "GLOBAL": known, "TOP_K": tokens.topk_ids.shape[1]}
-    most_tiles = min(slots, slots // tile_rows + experts)
+    most_tiles = min(slots, slots // tile.rows + experts)
     new_rows = _integers(slots, place)
     new_table = _integers(HEADER.value + ENTRY.value * most_tiles, place)
     if alone:
@@ -72,7 +73,7 @@ def router(device: Device, tokens: Tokens, experts: int, tile_rows: int, alone: 
         (blocks,),
         device,
         warps=warps,
-        ROWS=tile_rows,
+        TILE=tile,
         COUNTED=blocks > 1,
         **common,
     )
@@ -91,10 +92,10 @@ def router(device: Device, tokens: Tokens, experts: int, tile_rows: int, alone: 
     return Router(run, slots, slots, most_tiles, constants)
 
 
-def batch_router(device: Device, batches: Batches, tile_rows: int) -> Router:
+def batch_router(device: Device, batches: Batches, tile: Tile) -> Router:
     experts, capacity, _ = batches.x.shape
-    room = experts * ceil_div(capacity, tile_rows)
-    most_tiles = min(room, batches.most_rows // tile_rows + experts)
+    room = experts * ceil_div(capacity, tile.rows)
+    most_tiles = min(room, batches.most_rows // tile.rows + experts)
     new_table = _integers(HEADER.value + ENTRY.value * room, batches.x.device)
     route = Launch(
         routing_kernels.moe_route_batches,
@@ -104,7 +105,7 @@ def batch_router(device: Device, batches: Batches, tile_rows: int) -> Router:
         capacity=capacity,
         BINS=max(32, power_of_two(experts)),
         BLOCK=128,
-        ROWS=tile_rows,
+        TILE=tile,
     )
 
     def run(batches: Batches) -> Routing:

@@ -74,7 +74,7 @@ def standard(tokens: Tokens, weights: Weights) -> Callable[[Tokens, Weights, Ten
     persistent = projections.can_persist(device, tokens.x, weights, tokens.dtype)
     up, down = tiles.projections(device, load, *specs, persistent)
     alone = isinstance(up, Streamed) and slots <= tiles.SELF_ROUTED_SLOTS
-    router = launch.router(device, tokens, experts, up.rows, alone)
+    router = launch.router(device, tokens, experts, up, alone)
     project = projections.bind(device, router, specs, (up, down), weights, tokens.dtype)
     (count, width), top_k = tokens.x.shape, tokens.topk_ids.shape[1]
     add_up = launch.combiner(device, count, top_k, width, early=True)
@@ -98,6 +98,6 @@ def batched(batches: Batches, weights: Weights) -> Callable[[Batches, Weights], 
     specs = projections.products(shape[2], batches.scale, weights)
     persistent = projections.can_persist(device, batches.x, weights, batches.dtype)
     up, down = tiles.projections(device, load, *specs, persistent)
-    router = launch.batch_router(device, batches, up.rows)
+    router = launch.batch_router(device, batches, up)
     project = projections.bind(device, router, specs, (up, down), weights, batches.dtype)
     return lambda b, weights: project(b.x, b.scale, weights, router.run(b)).view(shape)

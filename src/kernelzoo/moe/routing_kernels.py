@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.overlap import await_inputs
-from .formulas import fresh, local_experts, write_entries, write_header
+from .formulas import fresh, local_experts, tiles_for, write_entries, write_header
 
 SPARE_ROWS = tl.constexpr(4)
 """After a row of counts for each block, `moe_route` needs this many more for each."""
@@ -86,7 +86,7 @@ def moe_route(
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
     COUNTED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -104,14 +104,15 @@ def moe_route(
         rank = _ranks(counts_ptr, expert, BINS)
         tl.debug_barrier()
         counts = fresh(counts_ptr + tl.arange(0, BINS))
-    tiles = tl.cdiv(counts, ROWS)
+    tiles = tiles_for(counts, TILE)
     first_row = _pick(tl.cumsum(counts) - counts, place, spare_ptr + BINS)
     first_tile = _pick(tl.cumsum(tiles) - tiles, place, spare_ptr + 2 * BINS)
     count = _pick(counts, place, spare_ptr + 3 * BINS)
     tl.store(positions_ptr + slot, tl.where(routed, first_row + rank, -1), slot < slots)
     tl.store(tokens_ptr + first_row + rank, slot // TOP_K, routed)
-    leads = routed & (rank % ROWS == 0)
-    write_entries(table_ptr, first_tile, rank // ROWS, expert, first_row, count, leads, ROWS)
+    tile = rank // TILE.rows
+    leads = routed & (rank % TILE.rows == 0) & (tile < tiles_for(count, TILE))
+    write_entries(table_ptr, first_tile, tile, expert, first_row, count, leads, TILE)
     if tl.program_id(0) == 0:
         write_header(table_ptr, tl.sum(counts), tl.sum(tiles))
 
@@ -123,7 +124,7 @@ def moe_route_batches(
     capacity,
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Write the table for rows that are already batched, `capacity` apart. A program an expert."""
@@ -131,13 +132,13 @@ def moe_route_batches(
     await_inputs(OVERLAP)
     counts = tl.load(counts_ptr + each, each < tl.num_programs(0), 0)
     counts = tl.minimum(tl.maximum(counts, 0), capacity)
-    tiles = tl.cdiv(counts, ROWS)
+    tiles = tiles_for(counts, TILE)
     first_tile = tl.sum(tl.where(each < expert, tiles, 0))
     count = tl.sum(tl.where(each == expert, counts, 0))
-    for start in range(0, tl.cdiv(count, ROWS), BLOCK):
+    for start in range(0, tiles_for(count, TILE), BLOCK):
         tile = start + tl.arange(0, BLOCK)
-        exists = tile < tl.cdiv(count, ROWS)
-        write_entries(table_ptr, first_tile, tile, expert, expert * capacity, count, exists, ROWS)
+        exists = tile < tiles_for(count, TILE)
+        write_entries(table_ptr, first_tile, tile, expert, expert * capacity, count, exists, TILE)
     if expert == 0:
         write_header(table_ptr, tl.sum(counts), tl.sum(tiles))
 

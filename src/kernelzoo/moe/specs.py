@@ -1,6 +1,7 @@
 """What the kernels are compiled for. They take these records as constants."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Streamed:
     step: int
     stages: int
     warps: int = 4
+    early: bool = False
+    """Whether a down projection asks L2 for two lines of each of its rows before it waits."""
+    spare: ClassVar[int] = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Persistent:
     """
     skipping: bool = True
     """Whether a group without rows sits a tile out. That makes an expert's last tile quicker."""
+    spare: int = 0
+    """Rows that an expert's last tile may take beyond `rows`, to save a tile. Not with FP8."""
     rows: int = 128
     weight_rows: int = 256
     stages: int = 4

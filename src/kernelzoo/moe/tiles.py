@@ -30,12 +30,18 @@ def projections(
     """They share a table, so they have the same rows. `persistent` is whether Gluon's can run."""
     if persistent and load.rows_per_expert > 4:
         reading = load.rows_per_expert <= 64  # Whether fetching the weights is what takes the time.
-        # Pairs of lines come faster from DRAM, but hold up the products.
-        tile = Persistent(paired=reading)
+        tile = Persistent(
+            # Pairs of lines come faster from DRAM, but hold up tiles that share their weights.
+            paired=load.rows_per_expert <= 128,
+            spare=32 if load.item_bytes == 2 else 0,  # FP8 has no registers left for them.
+        )
         programs = min(_programs(load, tile, up), _programs(load, tile, down))
         if programs >= device.multiprocessors // (2 if reading else 5):
             return _persistent_up(tile, load, up), tile
-    return _streamed(device, load, up), _streamed(device, load, down)
+    second = _streamed(device, load, down)
+    # DRAM idles between the projections, which counts where they are short.
+    early = _programs(load, second, down) <= 4 * device.multiprocessors
+    return _streamed(device, load, up), replace(second, early=early)
 
 
 def _persistent_up(tile: Persistent, load: Load, up: Product) -> Persistent:

@@ -60,6 +60,12 @@ def prefetch_span(ptr, start, size, end):
 
 
 @triton.jit
+def prefetch_lines(pointers):
+    """Ask for the line of 128 bytes that each pointer is in, in the same way."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def keep_order():
     """Stop ptxas from moving instructions past this point, with a loop that never repeats.
 
