@@ -163,8 +163,9 @@ def test_persistent_kernels_are_right(cuda, persistent, quantization, hidden, wi
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("hidden", "width"), [(48, 128), (1168, 400)])
+@pytest.mark.parametrize(("hidden", "width"), [(48, 128), (128, 64), (192, 256), (1168, 400)])
 def test_a_row_has_the_same_bits_among_the_spare_ones(cuda, persistent, hidden, width):
+    """Loops of a few steps are unrolled, and so each of those depths compiles differently."""
     arguments = layer(cuda.draw(), sum(COUNTS), 1, len(COUNTS), hidden, width, dtype=BF16)
     arguments["topk_ids"] = ids_with(COUNTS, cuda.device)
     poison_free_memory(cuda.device)

@@ -69,6 +69,9 @@ def multiply_tiles(
                     halves, ring, stage, phase, started, scales, own, STEPS, PRODUCT, TILE, GROUP
                 )
             elif work[2] > TILE.rows if TILE.spare > 0 else False:
+                # This adds zero. If both branches have the same operands, ptxas 12.8 can work out
+                # their descriptors in this one alone.
+                stage += work[1] >> 31
                 sums, more, stage, phase = multiply_with_spares(
                     halves, ring, spares, stage, phase, STEPS, GROUP
                 )
