@@ -142,7 +142,7 @@ def feed(weights, ring, spares, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODU
             skip = group * GROUP_ROWS
             xs += (x_rows(tokens_ptr, work[1] + skip, work[2] - skip, GROUP_ROWS, ROWS),)
         if TILE.spare > 0:
-            xs += (x_rows(tokens_ptr, work[1] + TILE.rows, work[2] - TILE.rows, TILE.spare, ROWS),)
+            more = x_rows(tokens_ptr, work[1] + TILE.rows, work[2] - TILE.rows, TILE.spare, ROWS)
         _post(mail, work, mail_phase)
         for step in range((PRODUCT.depth + STEP - 1) // STEP):
             mbarrier.wait(emptied.index(stage), phase)
@@ -154,7 +154,7 @@ def feed(weights, ring, spares, mail, x_ptr, tokens_ptr, table_ptr, AHEAD, PRODU
                 _load_x(x_buffers.index(2 * stage + group), x_ptr, xs[group], step, PRODUCT, LAYOUT)
             if TILE.spare > 0:
                 if work[2] > TILE.rows:
-                    _load_x(spares.index(stage), x_ptr, xs[2], step, PRODUCT, LAYOUT)
+                    _load_x(spares.index(stage), x_ptr, more, step, PRODUCT, LAYOUT)
             async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
             stage, phase = advance(stage, phase, TILE.stages)
         ticket = gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed")

@@ -28,7 +28,7 @@ def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, PRODUCT, TILE, OV
     if TILE.spare > 0:
         spares = gl.allocate_shared_memory(desc.dtype, [STAGES, TILE.spare, STEP], desc.layout)
     else:
-        spares: gl.constexpr = None
+        spares: gl.constexpr = None  # type: ignore[no-redef]
     letter = gl.allocate_shared_memory(gl.int32, [4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     mail = letter, new_barriers(1, 1), new_barriers(1, 2), new_barriers(1, 1)
     hopper.fence_async_shared()
