@@ -101,6 +101,11 @@ def mistakes_reach_every_rank():
         match="activation is 'relu'" if mistaken else f"rank {last} refused its arguments",
     ):
         kernel(**own, activation="relu" if mistaken else "silu")
+    with pytest.raises(
+        ValueError if mistaken else RuntimeError,
+        match="global_num_experts is -2" if mistaken else f"rank {last} refused its arguments",
+    ):
+        kernel(**own, global_num_experts=-2 if mistaken else EXPERTS)
     with pytest.raises(ValueError, match=f"ranks 0 and {last} differ in top-k"):
         kernel(**share(whole_layer(top_k=2 if mistaken else 3)))
     assert_equals_one_rank(kernel, whole_layer())

@@ -78,8 +78,9 @@ def _check_options(options: Options) -> None:
         checks.flag(name, getattr(options, name))
     if options.chunk_size is not None:
         checks.count("chunk_size", options.chunk_size)
-    if options.global_num_experts is not None:  # `check_expert_count` judges its value.
+    if options.global_num_experts is not None:
         checks.integer("global_num_experts", options.global_num_experts)
+        checks.number("global_num_experts", options.global_num_experts, minimum=-1)
     shape = options.block_shape
     if shape is not None and not (isinstance(shape, list | tuple) and list(shape) == [GROUP] * 2):
         raise ValueError(f"block_shape is {shape!r}; expected [{GROUP}, {GROUP}] or None")
