@@ -6,6 +6,7 @@ again. Here a case is measured once, into the journal, where its `track_` method
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from asv.console import log
 
 from ..history import figures, tables
 from ..history.journal import Journal
-from ..history.records import CaseId, Conditions, Measurement
+from ..history.records import CaseId, Conditions, Measurement, is_cpu
 from ..measure.effort import FULL, QUICK
 from ..measure.supervisor import Supervisor
 from .cells import Cell, narrowed, selected_cells
 from .environment import Layered
 from .handover import JOURNAL_VARIABLE
 from .patching import replaced
+from .traces import add_traces
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,19 @@ class CommitRunner:
         collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
         self._collect(collect, env, results, journal, options)
         if 1 in rounds and cases:
+            if isinstance(env, Layered) and not options.get("quick"):
+                traced = journal.read().traces.keys() - {str(cell.case) for cell in missing}
+                add_traces(
+                    [
+                        (known[n], c.benchmark["timeout"])
+                        for n, c in cases.items()
+                        if n not in traced
+                    ],
+                    partial(_supervisor, benchmarks.benchmark_dir, env),
+                    journal,
+                    on_cpu=is_cpu(results.params["device"]),
+                    uses_triton=env.uses_triton,
+                )
             journal.mark_stored(list(cases))
         for problem in problems:
             log.error(f"{problem.case} {tables.progress(problem)}")
@@ -134,6 +149,15 @@ def _would_lose(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool
     return unmeasured and not util.is_na(cell.stored(results))
 
 
+def _supervisor(benchmark_dir: str, env: Any) -> Supervisor:
+    python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
+    environ = os.environ | env.env_vars
+    if isinstance(env, Layered):
+        environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
+    package = getattr(env, "package", env._project.replace("-", "_"))
+    return Supervisor(Path(benchmark_dir), package=package, python=python, environ=environ)
+
+
 def _measure(
     cells: list[Cell],
     benchmark_dir: str,
@@ -142,17 +166,10 @@ def _measure(
     journal: Journal,
     options: dict[str, Any],
 ) -> dict[str, Measurement]:
-    python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
-    environ = os.environ | env.env_vars
-    if isinstance(env, Layered):
-        environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
-    package = getattr(env, "package", env._project.replace("-", "_"))
     timeout = (options.get("extra_params") or {}).get("timeout")
     measured = {}
     try:
-        with Supervisor(
-            Path(benchmark_dir), package=package, python=python, environ=environ
-        ) as run:
+        with _supervisor(benchmark_dir, env) as run:
             conditions = run.start()
             _check_worker(conditions, env, results)
             journal.add_run(conditions)

@@ -23,6 +23,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("environment_type", "launch_method", "show_commit_url"), (str, type(None))),
     **dict.fromkeys(("branches", "plugins", "pythons", "include", "exclude"), (list,)),
     **dict.fromkeys(("matrix", "regressions_thresholds", "regressions_first_commits"), (dict,)),
+    "check": (dict,),
     **dict.fromkeys(("install_timeout", "default_benchmark_timeout"), (float, int)),
 }
 

@@ -9,7 +9,6 @@ import shutil
 import site
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,8 @@ from asv.console import log
 from asv.environment import Environment, EnvironmentUnavailable
 from asv.runner import BENCHMARK_RUN_SCRIPT
 
-from ..measure.host import folder_digest, installed_version
+from ..measure.host import folder_digest, installed_version, uses_triton
+from ..revisions import GitError, Repository, empty_package, markers
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -45,9 +45,10 @@ class Layered(Environment):  # type: ignore[misc]
         super().__init__(conf, python, key, tagged_env_vars)
         folders = {"base": self._path, "platbase": self._path}
         self._site_packages = Path(sysconfig.get_path("purelib", "venv", folders))
-        self.package: str = Path(_package_dirs(conf)[0]).name
+        self.package: str = Path(package_dirs(conf)[0]).name
         self.package_digest: str | None = None
         """A hash of the package as git holds it, for the worker's import to be checked against."""
+        self.uses_triton = False
 
     @property
     def installed_commit_hash(self) -> None:
@@ -96,6 +97,7 @@ class Layered(Environment):  # type: ignore[misc]
         with tempfile.TemporaryDirectory(dir=self._path) as scratch:
             source = _extract(conf, repo, commit_hash, Path(scratch))
             self.package_digest = folder_digest(source)
+            self.uses_triton = uses_triton(source)
             shutil.rmtree(target, ignore_errors=True)
             source.rename(target)
         self._set_commit_hash(commit_hash)
@@ -106,32 +108,18 @@ class Layered(Environment):  # type: ignore[misc]
         return self.run_executable("python", args, **options)
 
 
-def _package_dirs(conf: Any) -> list[str]:
+def package_dirs(conf: Any) -> list[str]:
     name = conf.project.replace("-", "_")
     folders = [conf.package_dir] if hasattr(conf, "package_dir") else [f"src/{name}", name]
     return [str(Path(conf.repo_subdir, folder)) for folder in folders]
 
 
 def _extract(conf: Any, repo: Any, commit_hash: str, scratch: Path) -> Path:
-    archive = scratch / "package.tar"
-    markers = {folder: f"{folder}/__init__.py" for folder in _package_dirs(conf)}
-    for folder, marker in markers.items():
-        if repo._run_git(["ls-tree", commit_hash, "--", marker]).strip():
-            repo._run_git(["archive", "-o", str(archive), commit_hash, "--", folder])
-            with tarfile.open(archive) as files:
-                # Python has extraction filters from 3.11.4; git never archives a path that escapes.
-                files.extraction_filter = getattr(tarfile, "data_filter", None)
-                files.extractall(scratch / "tree")
-            return scratch / "tree" / folder
-    absent = " or ".join(markers.values())
-    # Under a wrong name nothing would hide the host's package, and that would be measured.
-    if not repo._run_git(["rev-list", "-1", "--all", "--", *markers.values()]).strip():
-        raise util.UserError(
-            f'No commit has {absent}. Set "package_dir" in the config to the folder of the '
-            "package that the benchmarks import, and commit that package."
-        )
-    # An empty package has no ops, so its cases are skipped. Without it, the host's would run.
-    log.warning(f"Commit {commit_hash[:8]} has no {absent}.")
-    (scratch / "empty").mkdir()
-    (scratch / "empty" / "__init__.py").touch()
-    return scratch / "empty"
+    folders = package_dirs(conf)
+    try:
+        found = Repository(Path(repo._path)).extract(folders, commit_hash, scratch)
+    except GitError as error:
+        raise util.UserError(str(error)) from None
+    if found is None:
+        log.warning(f"Commit {commit_hash[:8]} has no {markers(folders)}.")
+    return found or empty_package(scratch)

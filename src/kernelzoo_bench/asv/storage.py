@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,16 +49,20 @@ def _load_data(results: Any, results_dir: str) -> None:
     _stock_load_data(results, results_dir)
 
 
+def _log(text: str) -> None:
+    log.info(text)
+    log.flush()
+
+
 @contextmanager
-def exclusive(conf: Any, name: str = "run") -> Iterator[None]:
+def exclusive(conf: Any, name: str = "run", say: Callable[[str], None] = _log) -> Iterator[None]:
     """Wait for other asv commands here. Two runs would swap the package under each other."""
     Path(conf.env_dir).mkdir(parents=True, exist_ok=True)
     lock = FileLock(Path(conf.env_dir, f"{name}.lock"))
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        log.info(f"Waiting for another asv {name} in this project to finish")
-        log.flush()
+        say(f"Waiting for another asv {name} in this project to finish")
         lock.acquire()
     try:
         yield

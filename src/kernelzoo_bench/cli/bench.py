@@ -2,22 +2,18 @@
 
 import argparse
 import signal
-import sys
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 
 from ..history import figures, tables
 from ..history.records import Conditions, Measurement
 from ..measure.effort import FULL, QUICK, Effort
 from ..measure.supervisor import Supervisor, WorkerError
-from . import selection
+from . import outputs, selection
 from .errors import UsageError
 from .formats import FORMATS
+from .outputs import say
 
 SUMMARY = "Measure the installed package against eager PyTorch and its peers."
-
-_say = partial(print, file=sys.stderr, flush=True)
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -30,18 +26,13 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--iterations", metavar="N", type=int, help=f"rounds to time (default: {FULL.rounds})"
     )
-    parser.add_argument("--format", choices=FORMATS, default="table", help="what to print")
-    parser.add_argument("--markdown", metavar="FILE", type=Path, help="also write Markdown here")
-    parser.add_argument("--json", metavar="FILE", type=Path, help="also write JSON here")
+    outputs.add_arguments(parser)
     parser.add_argument("-v", "--verbose", action="store_true", help="show what the cases print")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    files = {kind: path for kind in ("markdown", "json") if (path := getattr(arguments, kind))}
-    for kind, path in files.items():
-        if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"--{kind} {path} is not a file in an existing folder")
+    outputs.check_files(arguments)
     for name, least in (("warmup", 0), ("iterations", 1)):
         if (count := getattr(arguments, name)) is not None and count < least:
             raise UsageError(f"--{name} is {count}; expected {least} or more")
@@ -51,12 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
 
     conditions, measurements = _measure(chosen, arguments)
-    print(FORMATS[arguments.format](conditions, measurements))
-    for kind, path in files.items():
-        try:
-            path.write_text(FORMATS[kind](conditions, measurements) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise UsageError(f"could not write --{kind} {path}: {error.strerror}") from None
+    outputs.write(arguments, lambda kind: FORMATS[kind](conditions, measurements))
     statuses = {measurement.status for measurement in measurements}
     if "wrong" in statuses:
         return 1
@@ -77,9 +63,9 @@ def _measure(
     _on_stop(_interrupt_once)
     try:
         with supervisor:
-            _say(tables.describe(conditions), *figures.doubts(conditions, []), sep="\n")
+            say(tables.describe(conditions), *figures.doubts(conditions, []), sep="\n")
             for number, case in enumerate(chosen.cases, 1):
-                _say(f"[{number}/{len(chosen.cases)}] {case}", end=" ")
+                say(f"[{number}/{len(chosen.cases)}] {case}", end=" ")
                 measurement = supervisor.measure(
                     case,
                     timeout_seconds=chosen.timeout_seconds[case.suite],
@@ -88,11 +74,11 @@ def _measure(
                     hub_peers=arguments.hub_peer,
                 )
                 measurements.append(measurement)
-                _say(tables.progress(measurement))
+                say(tables.progress(measurement))
                 if arguments.verbose:
-                    _say(supervisor.output, end="")
+                    say(supervisor.output, end="")
     except (KeyboardInterrupt, WorkerError) as error:
-        _say(f"\nStopped early; the finished cases follow. {error}")
+        say(f"\nStopped early; the finished cases follow. {error}")
     return conditions, measurements
 
 

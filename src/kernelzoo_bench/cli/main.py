@@ -1,17 +1,22 @@
-"""The command line. Exit codes: 0 fine, 1 a wrong result, 2 could not judge."""
+"""The command line. Exit codes: 0 fine, 1 a regression or a wrong result, 2 could not judge."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, build, profile
+from . import bench, build, check, profile
 from .errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, command in {"bench": bench, "profile": profile, "build": build}.items():
+    for name, command in {
+        "bench": bench,
+        "profile": profile,
+        "check": check,
+        "build": build,
+    }.items():
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)

@@ -29,7 +29,7 @@ class Selection:
     own_sizes: bool
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:
     parser.add_argument(
         "-b",
         "--bench",
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="only cases whose name matches, as in bench_norm.RMSNorm(512, 4096, 'bfloat16')",
     )
-    add_case_arguments(parser)
+    add_case_arguments(parser, builds)
 
 
-def add_case_arguments(parser: argparse.ArgumentParser) -> None:
+def add_case_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:
     parser.add_argument(
         "-p",
         "--param",
@@ -57,6 +57,8 @@ def add_case_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="the folder of cases (default: ./benchmarks beside an asv.conf.json, or kernelzoo's)",
     )
+    if not builds:
+        return
     parser.add_argument(
         "--build",
         metavar="SOURCE",

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .records import Conditions, Measurement
+from .traces import Trace
 
 FORMAT = 1
 SUFFIX = ".runs.jsonl"
@@ -26,6 +27,9 @@ class Contents:
     """Those of the latest run."""
     cases: dict[str, Measurement] = field(default_factory=dict)
     """The latest measurement of each case."""
+    measured_under: dict[str, Conditions] = field(default_factory=dict)
+    """The conditions of each of those, since a commit can be measured in several runs."""
+    traces: dict[str, Trace] = field(default_factory=dict)
     pending: set[str] = field(default_factory=set)
     """The cases measured by a run that ended before asv had stored them."""
     unreadable_lines: list[int] = field(default_factory=list)
@@ -44,6 +48,9 @@ class Journal:
 
     def add_case(self, measurement: Measurement) -> None:
         self._append({"case": asdict(measurement)})
+
+    def add_trace(self, trace: Trace) -> None:
+        self._append({"trace": asdict(trace)})
 
     def mark_stored(self, cases: list[str]) -> None:
         self._append({"stored": cases})
@@ -70,6 +77,11 @@ class Journal:
             measurement = Measurement.from_json(entry["case"])
             contents.cases[str(measurement.case)] = measurement
             contents.pending.add(str(measurement.case))
+            if contents.conditions:
+                contents.measured_under[str(measurement.case)] = contents.conditions
+        elif "trace" in entry:
+            trace = Trace.from_json(entry["trace"])
+            contents.traces[str(trace.case)] = trace
         else:
             contents.pending.difference_update(entry["stored"])
 

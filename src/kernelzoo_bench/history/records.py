@@ -96,6 +96,8 @@ class Conditions:
     power_limit_watts: float | None = None
     card: CardState | None = None
     """The card before the run touched it."""
+    card_id: str | None = None
+    """The start of its UUID, which tells two cards of one model apart."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

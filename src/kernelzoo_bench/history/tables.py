@@ -1,6 +1,5 @@
 """Measurements laid out as tables of plain text, for the terminal, Markdown and the site."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from statistics import geometric_mean, median
 
 from . import figures
 from .records import EAGER, OURS, Conditions, Measurement, is_cpu
+from .units import significant
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _table(suite: str, measurements: list[Measurement]) -> Table:
 
     def peak_of(name: str) -> Callable[[Measurement], str]:
         return lambda m: (
-            _significant(m.timings[name].peak_bytes / 2**20) if name in m.timings else ""
+            significant(m.timings[name].peak_bytes / 2**20) if name in m.timings else ""
         )
 
     wall_clock = any(m.wall_clock for m in timed)
@@ -113,8 +113,8 @@ def _gaps(measurements: list[Measurement]) -> list[str]:
 def _rate(measurement: Measurement) -> str:
     seconds = median(figures.latency(measurement))
     if measurement.flops:
-        return f"{_significant(measurement.flops / seconds / 1e12)} TFLOP/s"
-    return f"{_significant(measurement.bytes_moved / seconds / 1e9)} GB/s"
+        return f"{significant(measurement.flops / seconds / 1e12)} TFLOP/s"
+    return f"{significant(measurement.bytes_moved / seconds / 1e9)} GB/s"
 
 
 def _median(samples: list[float], template: str) -> str:
@@ -122,9 +122,4 @@ def _median(samples: list[float], template: str) -> str:
 
 
 def _microseconds(seconds: list[float]) -> str:
-    return _significant(median(seconds) * 1e6) if seconds else ""
-
-
-def _significant(value: float) -> str:
-    """Show at least three digits, and never an exponent."""
-    return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}" if value > 0 else "0"
+    return significant(median(seconds) * 1e6) if seconds else ""

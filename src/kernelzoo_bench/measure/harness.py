@@ -13,6 +13,7 @@ from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
 from . import ceilings, timers
 from .accuracy import Oracle, WrongResult
 from .effort import Effort
+from .failures import summary
 from .memory import peak_bytes
 from .ring import Ring, copies_for
 
@@ -51,7 +52,7 @@ def measure(
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
     looping = case.loop and device.type == "cuda"
-    ring = _ring(case, inputs, looping, device)
+    ring = ring_for(case, inputs, device)
     admit = partial(_admit, case, oracle, ring, device)
 
     announce(OURS)
@@ -94,7 +95,16 @@ def measure(
     )
 
 
-def _ring(case: Case, inputs: Sequence[Any], looping: bool, device: torch.device) -> Ring:
+def judge(case: Case, device: torch.device) -> tuple[float, int]:
+    """Return the error and the peak bytes of ours, as `measure` would, or raise `WrongResult`."""
+    inputs = case.inputs(Draw(device))
+    oracle = Oracle(case.runner(case.reference), inputs)
+    ours = _admit(case, oracle, ring_for(case, inputs, device), device, case.ours, originals=inputs)
+    return ours.error, ours.peak_bytes
+
+
+def ring_for(case: Case, inputs: Sequence[Any], device: torch.device) -> Ring:
+    looping = case.loop and device.type == "cuda"
     calls = copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device)
     held = sum(value.nbytes for value in inputs if isinstance(value, Tensor))
     if held <= case.bytes_moved or case.overwrites:
@@ -129,11 +139,6 @@ def admit_peers(
             torch.cuda.synchronize()  # Raises if the peer took the CUDA context with it.
             absent[name] = str(error) if isinstance(error, Unavailable) else summary(error)
     return absent
-
-
-def summary(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 def _admit(

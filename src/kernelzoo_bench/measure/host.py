@@ -65,3 +65,8 @@ def package_digest(package: str) -> str | None:
     spec = importlib.util.find_spec(package)
     folders = list(spec.submodule_search_locations or []) if spec else []
     return folder_digest(Path(folders[0])) if folders else None
+
+
+def uses_triton(package: Path) -> bool:
+    """A package that never names Triton has no kernels to compile ahead."""
+    return any(b"triton" in file.read_bytes() for file in package.rglob("*.py"))

@@ -38,6 +38,10 @@ class Ring:
         for store, original in self._stores:
             store.copy_(original)
 
+    def stop_restoring(self) -> None:
+        """For calls that are known to leave their inputs alone."""
+        self._stores.clear()
+
     def _copies(self, value: Any, count: int) -> list[Any]:
         if not isinstance(value, Tensor) or value.numel() == 0:
             return [value] * count

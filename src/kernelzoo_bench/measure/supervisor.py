@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..history.records import CaseId, Conditions, Measurement
+from ..history.traces import Trace
 from .effort import FULL, Effort
+from .failures import ending
 
 _START_SECONDS = 300
 
@@ -69,33 +71,50 @@ class Supervisor:
         without: dict[str, str] = {}
         request = {
             "case": asdict(case),
+            "trace": False,
             "effort": asdict(effort),
             "any_size": any_size,
             "without": without,
             "hub_peers": list(hub_peers),
         }
         while True:
-            worker = self._running()
-            deadline = time.monotonic() + timeout_seconds
-            stage: dict[str, Any] = {"stage": "the case's declaration", "peer": False}
-            try:
-                worker.send(request)
-                while "stage" in (reply := worker.receive(deadline)):
-                    stage = reply
-                measurement, healthy = Measurement.from_json(reply["measurement"]), reply["healthy"]
-            except TimeoutError:
-                reason = f"no result within {timeout_seconds:g} s"
-                measurement, healthy = Measurement(case, "failed", reason), False
-            except WorkerError as error:
-                measurement, healthy = Measurement(case, "failed", str(error)), False
-            self.output = worker.new_output()
-            if not healthy:
-                self._stop()
+            result, stage = self._ask(request, timeout_seconds)
+            measurement = (
+                Measurement(case, "failed", result)
+                if isinstance(result, str)
+                else Measurement.from_json(result)
+            )
             if measurement.status != "failed":
                 return measurement
             if not stage["peer"]:
                 return replace(measurement, reason=f"{measurement.reason} (in {stage['stage']})")
             without[stage["stage"]] = measurement.reason
+
+    def trace(self, case: CaseId, *, timeout_seconds: float) -> Trace:
+        """Find what `case` runs. A supervisor that traces must not measure, before or after."""
+        result, _ = self._ask({"case": asdict(case), "trace": True}, timeout_seconds)
+        return Trace(case, "failed", result) if isinstance(result, str) else Trace.from_json(result)
+
+    def _ask(
+        self, request: Mapping[str, object], timeout_seconds: float
+    ) -> tuple[dict[str, Any] | str, dict[str, Any]]:
+        """Return the result or why there is none, and the last stage that the worker announced."""
+        worker = self._running()
+        deadline = time.monotonic() + timeout_seconds
+        stage: dict[str, Any] = {"stage": "the case's declaration", "peer": False}
+        try:
+            worker.send(request)
+            while "stage" in (reply := worker.receive(deadline)):
+                stage = reply
+            result, healthy = reply["result"], reply["healthy"]
+        except TimeoutError:
+            result, healthy = f"no result within {timeout_seconds:g} s", False
+        except WorkerError as error:
+            result, healthy = str(error), False
+        self.output = worker.new_output()
+        if not healthy:
+            self._stop()
+        return result, stage
 
     def _running(self) -> "_Worker":
         if self._worker is None:
@@ -144,9 +163,7 @@ class _Worker:
             readable = select.select([self._process.stdout], [], [], 0.5)[0]
             chunk = self._process.stdout.read(1 << 16) if readable else b""
             if not chunk and (readable or self._process.poll() is not None):
-                code = self._process.wait()
-                how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"code {code}"
-                raise WorkerError(f"the worker ended with {how}")
+                raise WorkerError(ending(self._process.wait()))
             self._unread += chunk
         line, _, self._unread = self._unread.partition(b"\n")
         reply: dict[str, Any] = json.loads(line)

@@ -62,14 +62,21 @@ class Graph:
         self._graph.replay()
         return ends
 
-    def enqueue(self) -> Callable[[], float]:
-        """Queue a replay on fresh inputs and a cold L2. The result reads its seconds per call."""
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    def cool(self) -> None:
+        """Give the next replay fresh inputs and a cold L2."""
         self._ring.restore()
         # Small cases touch less than L2 holds however many copies they have. A copy evicts them,
         # and leaves the mix of clean and dirty lines that a running model does.
         source, target = _flush_buffers()
         target.copy_(source)
+
+    def replay(self) -> None:
+        self._graph.replay()
+
+    def enqueue(self) -> Callable[[], float]:
+        """Queue a cold replay. The result reads its seconds per call."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.cool()
         start.record()
         self._graph.replay()
         end.record()

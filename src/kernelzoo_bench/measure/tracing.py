@@ -20,7 +20,7 @@ from .timers import synchronize
 _WARM_UP_CALLS = 3
 _WARM_UP_SECONDS = 0.2
 # CUPTI reports its own overheads, and the host's waits for the driver, as if they were work.
-_NOISE = frozenset(
+NOISE = frozenset(
     {
         "Activity Buffer Request",
         "Buffer Flush",
@@ -98,7 +98,7 @@ def summarise(events: Iterable[Any], recording: Recording, peak: int) -> Profile
     work = [
         event
         for event in events
-        if not (event.is_user_annotation or event.name in _NOISE)
+        if not (event.is_user_annotation or event.name in NOISE)
         and not event.name.startswith("ProfilerStep")
         and not getattr(event, "is_python_function", False)
     ]

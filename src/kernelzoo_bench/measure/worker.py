@@ -1,6 +1,5 @@
 """The process that holds the GPU. It reads requests and writes replies, one JSON object a line."""
 
-import gc
 import json
 import os
 import sys
@@ -8,21 +7,25 @@ import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..case import Case, Unavailable
-from ..history.records import CaseId, Conditions, Measurement
+from ..history.records import CaseId, Measurement
+from ..history.traces import Trace
 from ..hub import loading
 from ..suites import Suite, load_suites
-from . import harness, host, workloads
-from .card import Card, cards
+from . import harness, process, workloads
 from .effort import Effort
+from .failures import summary
+from .gpu import Gpu
 from .tether import die_with
-from .timers import steady_cpu
+
+if TYPE_CHECKING:
+    from .tracer import Compiler, Tracer
 
 
 def main(parent: str, benchmark_dir: str, package: str, build: str | None = None) -> None:
@@ -40,48 +43,23 @@ def main(parent: str, benchmark_dir: str, package: str, build: str | None = None
         built = {"build": loading.stand_in(package, build).__name__} if build else {}
     except Unavailable as error:
         sys.exit(str(error))
-    device, card, conditions = _start(package)
+    device, card, conditions = process.start(package)
     conditions = replace(conditions, versions=conditions.versions | built)
     send(conditions=asdict(conditions))
     for line in sys.stdin:
         request = json.loads(line)
         case_id = CaseId(**request["case"])
-        measurement = _attempt(suites[case_id.suite], case_id, device, request, send)
-        if card and measurement.status == "ok":
-            measurement = replace(measurement, card=card.state(own_processes=1))
-        healthy = _clean_up(device)
-        send(measurement=asdict(measurement), healthy=healthy)
+        result: Measurement | Trace
+        if request["trace"]:
+            result = _trace(suites[case_id.suite], case_id, device)
+        else:
+            result = _attempt(suites[case_id.suite], case_id, device, request, send)
+            if card and result.status == "ok":
+                result = replace(result, card=card.state(own_processes=1))
+        healthy = process.clean_up(device)
+        send(result=asdict(result), healthy=healthy)
         if not healthy:
             os._exit(1)
-
-
-def _start(package: str) -> tuple[torch.device, Card | None, Conditions]:
-    untouched = {card.uuid: (card, card.state(own_processes=0)) for card in cards()}
-    conditions = Conditions(
-        started=datetime.now(UTC).isoformat(timespec="seconds"),
-        device=host.device_name(None),
-        processor=host.processor(),
-        versions=host.library_versions(),
-        package_digest=host.package_digest(package),
-    )
-    if not torch.cuda.is_available():
-        steady_cpu()
-        return torch.device("cpu"), None, conditions
-    # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
-    torch.cuda.set_stream(torch.cuda.Stream())
-    properties = torch.cuda.get_device_properties()
-    versions = conditions.versions | {"cuda": str(torch.version.cuda)}
-    conditions = replace(conditions, device=properties.name, versions=versions)
-    card, state = untouched.get(str(properties.uuid), (None, None))
-    if card:
-        conditions = replace(
-            conditions,
-            driver=card.driver,
-            max_sm_clock_mhz=card.max_sm_clock_mhz,
-            power_limit_watts=card.power_limit_watts,
-            card=state,
-        )
-    return torch.device("cuda", torch.cuda.current_device()), card, conditions
 
 
 def _attempt(
@@ -93,17 +71,12 @@ def _attempt(
 ) -> Measurement:
     try:
         try:
-            case = suite().case(*case_id.params.values())
+            case = process.declared(suite, case_id, device, request["any_size"])
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
         measure: Callable[..., Measurement] = workloads.measure
         if isinstance(case, Case):
             case, measure = loading.with_hub_peers(case, request["hub_peers"]), harness.measure
-        if isinstance(case, Case) and case.ranks:
-            reason = "it needs a process group, which only `kernelzoo profile` starts"
-            return Measurement(case_id, "skipped", reason)
-        if device.type == "cpu" and not case.suits_a_cpu and not request["any_size"]:
-            return Measurement(case_id, "skipped", "too large for a CPU run")
         with _nvtx_range(str(case_id), device):
             return measure(
                 case_id,
@@ -115,27 +88,27 @@ def _attempt(
             )
     except Exception as error:
         traceback.print_exc()
-        return Measurement(case_id, "failed", harness.summary(error))
+        return Measurement(case_id, "failed", summary(error))
+
+
+def _trace(suite: Suite, case_id: CaseId, device: torch.device) -> Trace:
+    try:
+        return _tracer(device).trace(suite, case_id)
+    except Exception as error:
+        traceback.print_exc()
+        return Trace(case_id, "failed", summary(error))
+
+
+@cache
+def _tracer(device: torch.device) -> "Tracer | Compiler":
+    from .tracer import Compiler, Tracer  # Imports Triton, which most runs on a CPU do without.
+
+    return Tracer(device) if device.type == "cuda" else Compiler(Gpu())
 
 
 def _nvtx_range(name: str, device: torch.device) -> Any:
     # torch treats the name as a format string.
     return torch.cuda.nvtx.range("{}", name) if device.type == "cuda" else nullcontext()
-
-
-def _clean_up(device: torch.device) -> bool:
-    """Free the last case's memory, and return whether the device can still be used."""
-    gc.collect()
-    if device.type != "cuda":
-        return True
-    try:
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        # A failed capture leaves torch's generator unusable, and only a draw shows it.
-        torch.rand(1, device=device).item()
-    except RuntimeError:
-        return False
-    return True
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from ..workload import SetUp, Workload
 from . import ceilings
 from .accuracy import Oracle, WrongResult
 from .effort import Effort
-from .harness import PEER_SLACK, admit_peers, short, summary
+from .failures import summary
+from .harness import PEER_SLACK, admit_peers, short
 from .memory import held_bytes, peak_bytes
 from .timers import Samples, in_turn, synchronize, waited_seconds
 
@@ -41,27 +42,27 @@ def measure(
     announce: Callable[[str], None] = lambda stage: None,
 ) -> Measurement:
     """Like `harness.measure`. Peak memory includes the state, where the device can tell."""
-    if reason := _why_not(workload, device):
+    if reason := why_not(workload, device):
         return Measurement(case_id, "skipped", reason)
     announce(EAGER)
     floor = ceilings.floor_seconds(workload, device) if device.type == "cuda" else None
     before = held_bytes(device)
     try:
         state = workload.build(Draw(device))
-        judge, eager_error = _judge(workload, state)
+        error_of, eager_error = _judge(workload, state)
     except torch.OutOfMemoryError as error:
         return Measurement(case_id, "skipped", _too_large(error))
 
     announce(OURS)
     set_ups = {OURS: workload.ours, EAGER: workload.reference}
     try:
-        errors = {OURS: judge(workload.ours, 2), EAGER: eager_error}
+        errors = {OURS: error_of(workload.ours, 2), EAGER: eager_error}
     except WrongResult as error:
         synchronize(device)
         return Measurement(case_id, "wrong", str(error))
 
     def admit(name: str, set_up: SetUp) -> None:
-        errors[name], set_ups[name] = judge(set_up, PEER_SLACK), set_up
+        errors[name], set_ups[name] = error_of(set_up, PEER_SLACK), set_up
 
     absent = admit_peers(workload.peers, admit, device, without, announce)
 
@@ -99,6 +100,14 @@ def measure(
     )
 
 
+def judge(workload: Workload, device: torch.device) -> tuple[float, int]:
+    """Return the error and the peak bytes of ours, as `measure` would, or raise `WrongResult`."""
+    before = held_bytes(device)
+    state = workload.build(Draw(device))
+    error = _judge(workload, state)[0](workload.ours, 2)
+    return error, _turn(state, device, Effort(), workload.ours, 0)[1] - before
+
+
 def _judge(workload: Workload, state: Any) -> tuple[Callable[[SetUp, float], float], float]:
     """Return a judge that holds no device memory, and the reference's own error."""
 
@@ -110,7 +119,7 @@ def _judge(workload: Workload, state: Any) -> tuple[Callable[[SetUp, float], flo
     return lambda set_up, slack: oracle.judge(probe(set_up), slack), oracle.judge(eager)
 
 
-def _why_not(workload: Workload, device: torch.device) -> str | None:
+def why_not(workload: Workload, device: torch.device) -> str | None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,1 @@
+"""Compare two versions of a package by measuring both now, side by side."""

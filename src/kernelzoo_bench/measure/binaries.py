@@ -1,0 +1,143 @@
+"""Which Triton kernels a call launches, and what their machine code is like."""
+
+import hashlib
+import json
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import triton
+from triton.backends.nvidia import driver as nvidia
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.jit import DependenciesFinder
+
+from ..history.traces import Binary
+
+# Disassembly takes up to a second, so its results are kept beside the binary in Triton's cache.
+_CACHED_FACTS = "kernelzoo-facts-1.json"
+_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(.*;)", re.M)
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Any
+    metadata: Any
+    grid: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata.name)
+
+    def binary(self) -> Binary:
+        return Binary(
+            tiles=_tiles(self.source, self.metadata),
+            shared_bytes=self.metadata.shared,
+            **code_facts(self.metadata.hash, self.name),
+        )
+
+
+class Spy:
+    """Sees the launches of every kernel that Triton loads from now on.
+
+    It sits just above the driver's launch function, because a package that calls a compiled
+    kernel directly passes none of Triton's hooks.
+    """
+
+    def __init__(self) -> None:
+        self._seen: list[Launch] | None = None
+        self._make_launcher = triton.runtime.driver.active.launcher_cls
+        triton.runtime.driver.active.launcher_cls = self._launcher
+
+    @contextmanager
+    def watching(self) -> Iterator[list[Launch]]:
+        self._seen = []
+        try:
+            yield self._seen
+        finally:
+            self._seen = None
+
+    def _launcher(self, source: Any, metadata: Any) -> Any:
+        stock_wrap = nvidia.wrap_handle_tensordesc
+
+        def wrap(launch: Callable[..., Any], *descriptors: Any) -> Any:
+            def noted(*arguments: Any) -> Any:
+                if self._seen is not None:
+                    self._seen.append(Launch(source, metadata, arguments[:3]))
+                return launch(*arguments)
+
+            return stock_wrap(noted, *descriptors)
+
+        with mock.patch.object(nvidia, "wrap_handle_tensordesc", wrap):
+            return self._make_launcher(source, metadata)
+
+
+@cache
+def steady_cache_keys() -> None:
+    """Let a process find in Triton's cache what another has compiled.
+
+    Triton's key for a kernel covers its callees' constants only if they were hashed before it. So
+    it depends on which kernels a process met first, unless callees are always hashed first.
+    """
+    stock_update = DependenciesFinder._update_hash
+
+    def update(finder: Any, callee: Any) -> None:
+        callee.cache_key  # noqa: B018
+        stock_update(finder, callee)
+
+    DependenciesFinder._update_hash = update
+
+
+@cache
+def code_facts(key: str, name: str) -> dict[str, Any]:
+    """Read the binary that Triton's cache holds under `key`."""
+    files = get_cache_manager(key)
+    if not (kept := files.get_file(_CACHED_FACTS)):
+        cubin = files.get_file(f"{name[:150]}.cubin")  # Triton shortens file names.
+        kept = files.put(json.dumps(_disassemble(cubin)), _CACHED_FACTS)
+    facts: dict[str, Any] = json.loads(Path(kept).read_text())
+    return facts
+
+
+def _disassemble(cubin: str) -> dict[str, Any]:
+    def dump(tool: Any, option: str) -> str:
+        command = [tool.path, option, cubin]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+
+    usage = dump(triton.knobs.nvidia.cuobjdump, "-res-usage")
+    code = _INSTRUCTION.findall(dump(triton.knobs.nvidia.nvdisasm, "-c"))
+    products = [line for line in code if re.search(r"\b[HQIB]GMMA\b", line)]
+    return {
+        "digest": hashlib.sha256("\n".join(code).encode()).hexdigest()[:16],
+        "registers": max(map(int, re.findall(r"REG:(\d+)", usage))),
+        "spilled_bytes": max(map(int, re.findall(r"STACK:(\d+)", usage))),
+        "instructions": len(code),
+        "wgmma": len(products),
+        # Only a product that something waits for names the scoreboard.
+        "serialised": len(products) > 1 and all("gsb0" in product for product in products),
+    }
+
+
+def _tiles(source: Any, metadata: Any) -> dict[str, str]:
+    tiles = {"num_warps": str(metadata.num_warps), "num_stages": str(metadata.num_stages)}
+    for (position, *inner), value in getattr(source, "constants", {}).items():
+        parameter = source.fn.params[position]
+        if parameter.is_constexpr or inner:
+            tiles |= _plain(".".join(map(str, [parameter.name, *inner])), value)
+    return tiles
+
+
+def _plain(name: str, value: Any) -> dict[str, str]:
+    """Spread a record over its fields, and keep addresses out of the text."""
+    if isinstance(value, triton.language.constexpr):
+        return _plain(name, value.value)
+    fields = getattr(value, "_fields", None) or getattr(value, "__dataclass_fields__", None)
+    if fields:
+        return {k: v for f in fields for k, v in _plain(f"{name}.{f}", getattr(value, f)).items()}
+    text = getattr(value, "__name__", None) or str(value)
+    return {name: re.sub(r" at 0x[0-9a-f]+", "", text)}

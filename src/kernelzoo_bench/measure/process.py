@@ -1,0 +1,75 @@
+"""What every measuring process does at its start, and before and after each case."""
+
+import gc
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import torch
+
+from ..case import Case, Unavailable
+from ..history.records import CaseId, Conditions
+from ..suites import Suite
+from ..workload import Workload
+from . import host
+from .card import Card, cards
+from .timers import steady_cpu
+
+
+def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
+    untouched = {card.uuid: (card, card.state(own_processes=0)) for card in cards()}
+    conditions = Conditions(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        device=host.device_name(None),
+        processor=host.processor(),
+        versions=host.library_versions(),
+        package_digest=host.package_digest(package),
+    )
+    if not torch.cuda.is_available():
+        steady_cpu()
+        return torch.device("cpu"), None, conditions
+    from .binaries import steady_cache_keys  # Imports Triton, which a CPU can do without.
+
+    steady_cache_keys()
+    # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
+    torch.cuda.set_stream(torch.cuda.Stream())
+    properties = torch.cuda.get_device_properties()
+    versions = conditions.versions | {"cuda": str(torch.version.cuda)}
+    conditions = replace(conditions, device=properties.name, versions=versions)
+    card, state = untouched.get(str(properties.uuid), (None, None))
+    if card:
+        conditions = replace(
+            conditions,
+            driver=card.driver,
+            max_sm_clock_mhz=card.max_sm_clock_mhz,
+            power_limit_watts=card.power_limit_watts,
+            card=state,
+            card_id=card.uuid[:8],
+        )
+    return torch.device("cuda", torch.cuda.current_device()), card, conditions
+
+
+def declared(
+    suite: Suite, case_id: CaseId, device: torch.device, any_size: bool
+) -> Case | Workload:
+    """Return the case, or raise `Unavailable` with the reason to skip it."""
+    case = suite().case(*case_id.params.values())
+    if isinstance(case, Case) and case.ranks:
+        raise Unavailable("it needs a process group, which only `kernelzoo profile` starts")
+    if device.type == "cpu" and not case.suits_a_cpu and not any_size:
+        raise Unavailable("too large for a CPU run")
+    return case
+
+
+def clean_up(device: torch.device) -> bool:
+    """Free the last case's memory, and return whether the device can still be used."""
+    gc.collect()
+    if device.type != "cuda":
+        return True
+    try:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        # A failed capture leaves torch's generator unusable, and only a draw shows it.
+        torch.rand(1, device=device).item()
+    except RuntimeError:
+        return False
+    return True

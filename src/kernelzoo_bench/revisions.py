@@ -1,0 +1,79 @@
+"""Copies of a package as a commit or the working tree has it, and what git says of commits."""
+
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class GitError(Exception):
+    """The message says what is missing."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    path: Path
+
+    def git(self, *arguments: str) -> str:
+        try:
+            done = subprocess.run(
+                ["git", "-C", str(self.path), *arguments],
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except FileNotFoundError:
+            raise GitError("git is not installed") from None
+        if done.returncode:
+            raise GitError(f"git {arguments[0]} in {self.path}: {done.stderr.strip()}")
+        return done.stdout.strip()
+
+    def commit(self, revision: str) -> str:
+        self.git("rev-parse", "--git-dir")
+        try:
+            return self.git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except GitError:
+            raise GitError(f"{revision!r} is not a commit of the repository {self.path}") from None
+
+    def subject(self, commit: str) -> str:
+        return self.git("log", "-1", "--format=%s", commit)
+
+    def extract(self, folders: Sequence[str], commit: str, scratch: Path) -> Path | None:
+        """Copy the first of `folders` that is a package at `commit` into `scratch`."""
+        archive = scratch / "package.tar"
+        for folder in folders:
+            if self.git("ls-tree", commit, "--", f"{folder}/__init__.py"):
+                self.git("archive", "-o", str(archive.resolve()), commit, "--", folder)
+                with tarfile.open(archive) as files:
+                    # Python has filters from 3.11.4; git never archives a path that escapes.
+                    files.extraction_filter = getattr(tarfile, "data_filter", None)
+                    files.extractall(scratch / "tree")
+                return scratch / "tree" / folder
+        # Under a wrong name nothing would hide the host's package, and that would be measured.
+        if not self.git("rev-list", "-1", "--all", "--", *[f"{f}/__init__.py" for f in folders]):
+            raise GitError(
+                f'No commit has {markers(folders)}. Set "package_dir" in the config to the folder '
+                "of the package that the benchmarks import, and commit that package."
+            )
+        return None
+
+    def snapshot(self, folders: Sequence[str], scratch: Path) -> Path:
+        """Copy the package as it is now, so that an edit made meanwhile is not half measured."""
+        for folder in folders:
+            if (self.path / folder / "__init__.py").is_file():
+                skipped = shutil.ignore_patterns("__pycache__")
+                return Path(shutil.copytree(self.path / folder, scratch / "tree", ignore=skipped))
+        raise GitError(f"The working tree {self.path} has no {markers(folders)}.")
+
+
+def markers(folders: Sequence[str]) -> str:
+    return " or ".join(f"{folder}/__init__.py" for folder in folders)
+
+
+def empty_package(scratch: Path) -> Path:
+    """It has no ops, so its cases are skipped. Without it, the host's package would run."""
+    (scratch / "empty").mkdir()
+    (scratch / "empty" / "__init__.py").touch()
+    return scratch / "empty"

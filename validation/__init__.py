@@ -1,0 +1,1 @@
+"""Puts the verdicts themselves to the test: `python -m validation --help`."""

@@ -1,0 +1,44 @@
+"""Each part prints its figures, and exits 1 if one misses the mark that docs/checking.md gives."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import cpu, gpu, history
+from .checks import Runner
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m validation", description=__doc__)
+    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the checks' reports here")
+    parts = parser.add_subparsers(required=True, metavar="PART")
+
+    part = parts.add_parser("unchanged", help="GPU: count alarms on unchanged code")
+    part.add_argument("--comparisons", metavar="N", type=int, default=500)
+    part.set_defaults(run=lambda runner, given: gpu.unchanged(runner, given.comparisons))
+
+    part = parts.add_parser("slowdowns", help="GPU: count the planted slowdowns that are caught")
+    part.add_argument("--sizes", nargs="+", choices=gpu.SPINS, default=list(gpu.SPINS))
+    part.set_defaults(run=lambda runner, given: gpu.slowdowns(runner, given.sizes))
+
+    part = parts.add_parser("causes", help="GPU: see that five planted faults are named")
+    part.set_defaults(run=lambda runner, given: gpu.causes(runner))
+
+    part = parts.add_parser("cpu", help="check on a busy CPU, and find a spill without a GPU")
+    part.set_defaults(run=lambda runner, given: cpu.run(runner))
+
+    part = parts.add_parser("synthetic", help="find steps in made-up series")
+    part.set_defaults(run=lambda runner, given: history.synthetic())
+
+    part = parts.add_parser("liger", help="find steps put into Liger-Kernel's public history")
+    part.add_argument("folder", type=Path, help="holds runs.csv and measurements.csv")
+    part.set_defaults(run=lambda runner, given: history.liger(given.folder))
+
+    arguments = parser.parse_args()
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
+    return 0 if arguments.run(Runner(arguments.keep and arguments.keep.resolve()), arguments) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

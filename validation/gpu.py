@@ -1,0 +1,90 @@
+"""On a GPU: unchanged code raises no alarm, planted slowdowns do, and causes are named."""
+
+import itertools
+import json
+import multiprocessing
+import re
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tabulate import tabulate
+
+from kernelzoo_bench.history.records import CaseId
+
+from . import plants
+from .checks import REPOSITORY, Runner
+
+FAMILIES = ("norm", "fp8", "mlp", "loss", "moe", "optim|bench_rope")
+_SMALL = r"FusedAddRMSNorm\(|FP8Gated|FP8Residual"
+# Cycles to idle for, and the cases in which that should come to about 4%.
+SPINS = {
+    "small": (70, _SMALL),
+    "medium": (500, r"FusedAddRMSNorm\(989|Training\(512|GEGLUMLP\((1|16|32|128),|Kernels\(32"),
+    "large": (7000, r"GEGLUMLP\((1024|8192)|GEGLUMLPTraining|GEGLUMLPLarge\(8192|FP8Large"),
+}
+_RMS_NORM = r"\.RMSNorm\("
+CAUSES = {
+    "spill": (plants.SPILL, r"\.RMSNormTraining", r"rms_norm_bwd.*spills 0 → \d+ B"),
+    "extra launch": (plants.EXTRA_LAUNCH, _RMS_NORM, "one more launch: a copy"),
+    "host delay": (plants.HOST_DELAY, _RMS_NORM, r"a host delay.*norm/ops\.py:rms_norm"),
+    "extra buffer": (plants.EXTRA_BUFFER, _RMS_NORM, "one more buffer"),
+    "wrong result": (plants.WRONG_RESULT, _RMS_NORM, "a wrong result.*rms_norm_fwd"),
+}
+
+
+def unchanged(runner: Runner, least: int) -> bool:
+    """Check every family once, and then the norms again until there are enough comparisons."""
+    base = REPOSITORY.commit("HEAD")
+    head = plants.plant(REPOSITORY, base, plants.COMMENT)
+    outcomes: Counter[str] = Counter()
+    for number, family in enumerate(itertools.chain(FAMILIES, itertools.repeat("norm"))):
+        if number >= len(FAMILIES) and outcomes.total() >= least:
+            break
+        name = f"unchanged-{number}-{family.partition('|')[0]}"
+        check = runner.check(name, base, head, "-b", f"bench_{family}")
+        outcomes.update(case["outcome"] for case in check.compared)
+        print(*[f"  {finding}\n" for finding in check.findings()], sep="", end="")
+    alarms = outcomes.total() - outcomes["unchanged"] - outcomes["undecided"]
+    print(f"Unchanged code: {alarms} alarms in {outcomes.total()} comparisons: {dict(outcomes)}")
+    return not alarms
+
+
+def slowdowns(runner: Runner, sizes: list[str]) -> bool:
+    from .truth import slowdowns as true_slowdowns
+
+    base = REPOSITORY.commit("HEAD")
+    results = []
+    for size in sizes:
+        cycles, cases = SPINS[size]
+        head = plants.plant(REPOSITORY, base, plants.spin(cycles))
+        check = runner.check(f"slowdown-{size}", base, head, "-b", cases)
+        judgements = check.judgements("device_time")
+        timed = [CaseId(**case["case"]) for case in check.compared if case["name"] in judgements]
+        # In a process that ends, so that it holds nothing on the card during the next check.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            truth = pool.submit(true_slowdowns, base, head, timed).result()
+        if runner.keep:
+            (runner.keep / f"slowdown-{size}-truth.json").write_text(json.dumps(truth))
+        results += [(truth[name], j["verdict"] == "slower") for name, j in judgements.items()]
+    bands = {"below 1%": (-1, 0.01), "1% to 3%": (0.01, 0.03), "3% to 5%": (0.03, 0.05)}
+    bands["above 5%"] = (0.05, float("inf"))
+    caught = {
+        band: [c for t, c in results if low <= t < high] for band, (low, high) in bands.items()
+    }
+    rows = [(band, len(own), sum(own)) for band, own in caught.items()]
+    print(tabulate(rows, ["true slowdown", "cases", "reported slower"]))
+    subtle = caught["3% to 5%"]
+    return bool(subtle) and sum(subtle) >= 0.95 * len(subtle) and all(caught["above 5%"])
+
+
+def causes(runner: Runner) -> bool:
+    base = REPOSITORY.commit("HEAD")
+    named = []
+    for name, (edit, cases, expected) in CAUSES.items():
+        head = plants.plant(REPOSITORY, base, edit)
+        check = runner.check(f"cause-{name.replace(' ', '-')}", base, head, "-b", cases)
+        print(*[f"  {finding}" for finding in check.findings()], sep="\n")
+        found = any(re.search(expected, finding) for finding in check.findings())
+        named.append(found and check.report["exit_code"] == 1)
+    print(f"Planted causes: {sum(named)} of {len(named)} named.")
+    return all(named)

@@ -1,0 +1,67 @@
+"""How much slower a planted commit really is, found in a way that shares little with the check.
+
+One process imports both packages, captures both on the same inputs, and replays them in turn.
+"""
+
+import importlib.util
+import math
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from types import ModuleType
+
+from kernelzoo_bench.case import Case, Draw
+from kernelzoo_bench.check.sides import copy_side
+from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.measure import process, timers
+from kernelzoo_bench.measure.harness import ring_for
+from kernelzoo_bench.suites import load_suites
+
+from .checks import REPOSITORY
+
+_CAPTURES = 3
+_ROUNDS = 7
+
+
+def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]:
+    """Return each case's rise in device time, as a fraction."""
+    device = process.start("kernelzoo")[0]
+    suites = load_suites(REPOSITORY.path / "benchmarks")
+    found = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        packages = [_import(commit, Path(scratch)) for commit in (base, head)]
+        for case_id in cases:
+            sides: list[Case] = []
+            for sys.modules["kernelzoo"] in packages:
+                case = suites[case_id.suite]().case(*case_id.params.values())
+                assert isinstance(case, Case)
+                sides.append(case)
+            inputs = sides[0].inputs(Draw(device))
+            ring = ring_for(sides[0], inputs, device)
+            if not sides[0].overwrites:
+                ring.stop_restoring()
+            ratios = []
+            for capture in range(_CAPTURES):
+                graphs = {}
+                for side in (capture % 2, 1 - capture % 2):
+                    run = sides[side].runner(sides[side].ours)
+                    run(*ring.sets[0])
+                    graphs[str(side)] = timers.Graph(run, ring)
+                times = timers.device_times(graphs, 1 + _ROUNDS)
+                ratios += [math.log(b / a) for a, b in zip(times["0"], times["1"], strict=True)][1:]
+            found[str(case_id)] = math.expm1(median(ratios))
+            del graphs, ring, inputs
+            process.clean_up(device)
+    return found
+
+
+def _import(commit: str, scratch: Path) -> ModuleType:
+    folder = copy_side(REPOSITORY, ["src/kernelzoo"], commit, scratch).package
+    name = f"kernelzoo_{folder.parent.name}"
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
