@@ -12,6 +12,7 @@ from kernelzoo.runtime import plans
 from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.dispatch import matcher
 from kernelzoo.runtime.triton_internals import direct_launch
+from kernelzoo_bench.measure.stand_in_driver import STREAM
 
 from . import offline_gpu
 
@@ -30,7 +31,7 @@ def _three_calls(route, expected_public_calls):
 def test_both_routes_hand_the_driver_the_same_launch(route, public_calls):
     launches = offline_gpu.in_subprocess(90, _three_calls, route, public_calls)
     first, *later = [[0 if a is None else a for a in launch.arguments] for launch in launches]
-    assert first[3] == offline_gpu.STREAM
+    assert first[3] == STREAM
     assert later == [first, first]
 
 

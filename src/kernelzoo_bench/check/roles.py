@@ -44,6 +44,7 @@ class Builder:
     """Compiles kernels into Triton's cache, which needs neither a GPU nor its memory."""
 
     def __init__(self, brief: Brief, gpu: Gpu) -> None:
+        torch.set_num_threads(1)
         self._compiler = tracer.Compiler(gpu)
         self._suites = brief.load()
 
@@ -113,6 +114,7 @@ class Timer(_OnDevice):
 
     def __init__(self, brief: Brief) -> None:
         super().__init__(brief)
+        torch.set_num_threads(1)  # A dozen pools would spin while another process is timed.
         self._subjects: list[Subject] = []
 
     def free_bytes(self) -> int:

@@ -38,7 +38,7 @@ class Launch:
         return Binary(
             tiles=_tiles(self.source, self.metadata),
             shared_bytes=self.metadata.shared,
-            **code_facts(self.metadata.hash, self.name),
+            **_code_facts(self.metadata.hash, self.name),
         )
 
 
@@ -94,33 +94,38 @@ def steady_cache_keys() -> None:
 
 
 @cache
-def code_facts(key: str, name: str) -> dict[str, Any]:
+def _code_facts(key: str, name: str) -> dict[str, Any]:
     """Read the binary that Triton's cache holds under `key`."""
     files = get_cache_manager(key)
     if not (kept := files.get_file(_CACHED_FACTS)):
         cubin = files.get_file(f"{name[:150]}.cubin")  # Triton shortens file names.
-        kept = files.put(json.dumps(_disassemble(cubin)), _CACHED_FACTS)
+        kept = files.put(json.dumps(resources(cubin) | machine_code(cubin)), _CACHED_FACTS)
     facts: dict[str, Any] = json.loads(Path(kept).read_text())
     return facts
 
 
-def _disassemble(cubin: str) -> dict[str, Any]:
-    def dump(tool: Any, option: str) -> str:
-        command = [tool.path, option, cubin]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+def resources(cubin: str) -> dict[str, Any]:
+    usage = _dump(triton.knobs.nvidia.cuobjdump, "-res-usage", cubin)
+    return {
+        "registers": max(map(int, re.findall(r"REG:(\d+)", usage))),
+        "spilled_bytes": max(map(int, re.findall(r"STACK:(\d+)", usage))),
+    }
 
-    usage = dump(triton.knobs.nvidia.cuobjdump, "-res-usage")
-    code = _INSTRUCTION.findall(dump(triton.knobs.nvidia.nvdisasm, "-c"))
+
+def machine_code(cubin: str) -> dict[str, Any]:
+    code = _INSTRUCTION.findall(_dump(triton.knobs.nvidia.nvdisasm, "-c", cubin))
     products = [line for line in code if re.search(r"\b[HQIB]GMMA\b", line)]
     return {
         "digest": hashlib.sha256("\n".join(code).encode()).hexdigest()[:16],
-        "registers": max(map(int, re.findall(r"REG:(\d+)", usage))),
-        "spilled_bytes": max(map(int, re.findall(r"STACK:(\d+)", usage))),
         "instructions": len(code),
         "wgmma": len(products),
         # Only a product that something waits for names the scoreboard.
-        "serialised": len(products) > 1 and all("gsb0" in product for product in products),
+        "serialised": bool(products) and all("gsb0" in product for product in products),
     }
+
+
+def _dump(tool: Any, option: str, cubin: str) -> str:
+    return subprocess.check_output([tool.path, option, cubin], text=True, stderr=subprocess.DEVNULL)
 
 
 def _tiles(source: Any, metadata: Any) -> dict[str, str]:

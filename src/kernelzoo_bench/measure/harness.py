@@ -99,7 +99,7 @@ def judge(case: Case, device: torch.device) -> tuple[float, int]:
     """Return the error and the peak bytes of ours, as `measure` would, or raise `WrongResult`."""
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
-    ours = _admit(case, oracle, ring_for(case, inputs, device), device, case.ours, originals=inputs)
+    ours = _admit(case, oracle, Ring(inputs, 2), device, case.ours, originals=inputs)
     return ours.error, ours.peak_bytes
 
 

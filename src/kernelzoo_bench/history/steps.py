@@ -1,0 +1,127 @@
+"""Steps in a series of positive figures, judged by that series' own noise.
+
+All work is on logarithms, so noise and steps are relative.
+
+1. Candidates come from PELT, on a copy from which a running median has removed lone spikes.
+2. A candidate stands if the levels on its two sides differ by the threshold and by more than the
+   noise allows. The weakest is dropped until all stand.
+3. The newest point has no successor to tell a step from a spike. It is a step if it lies further
+   from the last level than the noise allows, and at least 5% from it.
+
+The constants are tuned on the made-up series of `python -m validation synthetic`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from ruptures import KernelCPD
+from scipy.ndimage import median_filter
+from scipy.special import stdtrit
+
+Values = NDArray[np.float64]
+
+LEAST_POINTS = 5
+"""Fewer say nothing about their own noise."""
+_PENALTY = 2.0
+_STEP_TAIL = 0.002
+_NEWEST_TAIL = 0.003
+# One process on one card can be this far from the next, in a series that has yet to show it.
+_LONE_CHANGE = 0.05
+_RECENT = 30
+# The share of the largest deviations that the noise leaves out, and what that takes from a normal
+# distribution's deviation.
+_TRIMMED, _TRIMMED_SCALE = 0.1, 0.789
+# A robust estimate of the noise is as uncertain as a plain one from this share of the points.
+_EFFICIENCY = 0.6
+_LEAST_NOISE = 1e-4
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    """Of the first point at the new level."""
+    start: int
+    """Of the first point at the old one."""
+    end: int
+    """Just after the last at the new one."""
+    before: float
+    after: float
+    noise: float
+    """The deviation of one point, as a fraction."""
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before if self.before else math.inf
+
+
+def noisy_steps(values: Sequence[float], threshold: float) -> list[Step]:
+    if len(values) < LEAST_POINTS:
+        return []
+    logs, least = np.log(values), math.log1p(threshold)
+    edges, noise = _segments(logs[:-1], least)
+    if _newest_stands_out(logs, edges, noise, max(least, math.log1p(_LONE_CHANGE))):
+        edges.append(len(logs))
+    else:
+        edges, noise = _segments(logs, least)
+    levels = np.exp(_levels(logs, edges)).tolist()
+    return [
+        Step(edges[n], edges[n - 1], edges[n + 1], levels[n - 1], levels[n], noise)
+        for n in range(1, len(levels))
+    ]
+
+
+def exact_steps(values: Sequence[float], threshold: float, floor: float = 0) -> list[Step]:
+    """For figures without noise, which may be zero. Nothing below `floor` counts."""
+    edges = [0]
+    for index, value in enumerate(values):
+        low, high = sorted(max(v, floor) for v in (values[edges[-1]], value))
+        if high > low and high >= low * (1 + threshold):
+            edges.append(index)
+    return [
+        Step(index, start, end, values[start], values[index], 0)
+        for start, index, end in zip(edges, edges[1:], [*edges[2:], len(values)], strict=False)
+    ]
+
+
+def _segments(logs: Values, least: float) -> tuple[list[int], float]:
+    """Return the edges of the levels, with both ends, and the noise about those levels."""
+    count = len(logs)
+    # Differences give the noise before the levels are known, since a step spoils only one of them.
+    noise = _deviation(np.diff(logs)) / math.sqrt(2)
+    scaled = (median_filter(logs, 3, mode="mirror") - logs[0]) / max(noise, least / 4)
+    detector = KernelCPD("linear", min_size=2).fit(scaled)
+    edges = [0, *map(int, detector.predict(pen=_PENALTY * math.log(count)))]
+    # Any point could have been the candidate.
+    critical = -stdtrit(max(2, _EFFICIENCY * count), _STEP_TAIL / count)
+    while True:
+        sizes, jumps = np.diff(edges), np.abs(np.diff(_levels(logs, edges)))
+        allowed = critical * noise * np.sqrt(1 / sizes[:-1] + 1 / sizes[1:])
+        strengths = jumps / np.maximum(allowed, least)
+        if not strengths.size or strengths.min() >= 1:
+            return edges, max(noise, _deviation(_residuals(logs, edges)))
+        del edges[1 + int(strengths.argmin())]
+
+
+def _newest_stands_out(logs: Values, edges: list[int], noise: float, least: float) -> bool:
+    level = logs[max(edges[-2], edges[-1] - _RECENT) : edges[-1]]
+    change = float(logs[-1] - np.median(level))
+    critical = -stdtrit(max(2, _EFFICIENCY * edges[-1]), _NEWEST_TAIL)
+    allowed = critical * noise * math.sqrt(1 + 1 / len(level))
+    return bool(abs(change) >= max(least, allowed))
+
+
+def _levels(logs: Values, edges: list[int]) -> Values:
+    return np.array([np.median(logs[start:end]) for start, end in pairwise(edges)])
+
+
+def _residuals(logs: Values, edges: list[int]) -> Values:
+    return logs - np.repeat(_levels(logs, edges), np.diff(edges))
+
+
+def _deviation(deviations: Values) -> float:
+    kept = np.sort(deviations**2)[: len(deviations) - math.ceil(_TRIMMED * len(deviations))]
+    return max(math.sqrt(kept.mean()) / _TRIMMED_SCALE, _LEAST_NOISE)
