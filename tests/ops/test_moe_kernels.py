@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -36,6 +39,17 @@ def launch(cases):
         )
 
 
+def shared_offsets(ptx, instruction):
+    """Where in shared memory such instructions point, leaving out what depends on the thread."""
+    offsets = {"global_smem": 0}
+    for target, operands in re.findall(r"(?:mov\.b32|add\.s32)\s+(%r\d+), (.*);", ptx):
+        terms = operands.split(", ")
+        if any(term in offsets for term in terms):
+            offsets[target] = sum(int(t) if t.isdigit() else offsets.get(t, 0) for t in terms)
+    uses = re.findall(rf"(?:{instruction})[^\[\n]*\[\s*([%\w]+)(?:\s*\+\s*(\d+))?", ptx)
+    return {offsets[base] + int(step or 0) for base, step in uses if base in offsets}
+
+
 @pytest.mark.parametrize(
     ("capability", "cases", "persistent"),
     [
@@ -54,6 +68,10 @@ def test_all_compile_well(capability, cases, persistent):
     for product in products:
         assert ("wgmma" if capability == 90 else "mma.sync") in product.ptx
         assert "cp.async.cg" in product.ptx
+        if persistent:
+            barriers = shared_offsets(product.ptx, r"mbarrier\.init")
+            assert len(barriers) >= 10
+            assert not barriers & shared_offsets(product.ptx, r"st\.shared|stmatrix")
     for each in launches:
         assert (each.spilled_bytes, each.serialised) == (0, False), each.name
         assert ("griddepcontrol.wait" in each.ptx) == each.dependent_launch == (capability == 90)
@@ -173,6 +191,29 @@ def test_a_row_has_the_same_bits_among_the_spare_ones(cuda, persistent, hidden, 
     assert_right(out, arguments)
     assert_same_bits(kz.fused_moe(**arguments, chunk_size=128), out)  # No chunk has spare rows.
     assert_same_bits(BATCHED(**arguments), out)
+
+
+_RIVAL = """if True:
+    import torch
+    a = torch.randn(4096, 4096, device="cuda")
+    print(flush=True)
+    while True:
+        (a @ a).sum().item()
+"""
+
+
+@pytest.mark.gpu
+def test_the_bits_hold_while_another_process_takes_turns_at_the_gpu(cuda, persistent):
+    arguments = layer(cuda.draw(), 4096, 2, 8, 4096, 4096, dtype=BF16)
+    expected = kz.fused_moe(**arguments)
+    with subprocess.Popen([sys.executable, "-c", _RIVAL], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for _ in range(20):
+                for out in [kz.fused_moe(**arguments) for _ in range(10)]:
+                    assert_same_bits(out, expected)
+        finally:
+            rival.kill()
 
 
 @pytest.mark.gpu
