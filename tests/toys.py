@@ -120,6 +120,24 @@ class Project:
         assert process.returncode == code, output
         return output
 
+    def start_kernelzoo(self, *arguments):
+        script = "import sys; from kernelzoo_bench.cli.main import main; sys.exit(main())"
+        return subprocess.Popen(
+            [sys.executable, "-c", script, *arguments],
+            cwd=self.root,
+            env=self.environ,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def kernelzoo(self, *arguments, code=0):
+        with self.start_kernelzoo(*arguments) as process:
+            output, progress = process.communicate(timeout=300)
+        assert process.returncode == code, progress + output
+        return output
+
     def result_files(self, commit="", machine="*"):
         found = (self.root / "results").glob(f"{machine}/{commit[:8]}*-*.json")
         return sorted(found)

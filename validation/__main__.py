@@ -14,8 +14,8 @@ def main() -> int:
     parts = parser.add_subparsers(required=True, metavar="PART")
 
     part = parts.add_parser("unchanged", help="GPU: count alarms on unchanged code")
-    part.add_argument("--comparisons", metavar="N", type=int, default=500)
-    part.set_defaults(run=lambda runner, given: gpu.unchanged(runner, given.comparisons))
+    part.add_argument("--sets", nargs="+", choices=gpu.UNCHANGED, default=list(gpu.UNCHANGED))
+    part.set_defaults(run=lambda runner, given: gpu.unchanged(runner, given.sets))
 
     part = parts.add_parser("slowdowns", help="GPU: count the planted slowdowns that are caught")
     part.add_argument("--sizes", nargs="+", choices=gpu.SPINS, default=list(gpu.SPINS))

@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelzoo_bench.cli.main import main
 from kernelzoo_bench.revisions import Repository
 
 REPOSITORY = Repository(Path(__file__).parents[1])
@@ -43,20 +46,21 @@ class Runner:
     keep: Path | None
     """A folder for the reports."""
 
-    def check(self, name: str, base: str, head: str, *options: str) -> Check:
-        start = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, "-c", _COMMAND, "check", base, head, "--format=json", "-v", *options],
-            cwd=REPOSITORY.path,
-            capture_output=True,
-            text=True,
-        )
-        seconds = time.perf_counter() - start
-        if not done.stdout:
-            raise RuntimeError(f"the check of {name} ended with {done.returncode}:\n{done.stderr}")
-        if self.keep:
-            (self.keep / f"{name}.json").write_text(done.stdout)
-            (self.keep / f"{name}.log").write_text(done.stderr)
-        check = Check(json.loads(done.stdout), seconds)
-        print(f"{name}, {seconds:.0f} s. {check.report['summary']}", flush=True)
+    def check(self, name: str, base: str, head: str, *options: str, fresh: bool = False) -> Check:
+        """Unless `fresh`, it runs in this process, and checks share the wait for torch's import."""
+        with tempfile.TemporaryDirectory() as scratch, chdir(REPOSITORY.path):
+            report, log = ((self.keep or Path(scratch)) / f"{name}.{e}" for e in ("json", "log"))
+            report.unlink(missing_ok=True)
+            arguments = ["check", base, head, "-v", "--json", str(report), *options]
+            start = time.perf_counter()
+            with log.open("w") as file, redirect_stdout(file), redirect_stderr(file):
+                if fresh:
+                    command = [sys.executable, "-c", _COMMAND, *arguments]
+                    subprocess.run(command, stdout=file, stderr=file)
+                else:
+                    main(arguments)
+            if not report.exists():
+                raise RuntimeError(f"the check of {name} gave no report:\n{log.read_text()}")
+            check = Check(json.loads(report.read_text()), time.perf_counter() - start)
+        print(f"{name}, {check.seconds:.0f} s. {check.report['summary']}", flush=True)
         return check

@@ -1,11 +1,8 @@
 """On a GPU: unchanged code raises no alarm, planted slowdowns do, and causes are named."""
 
-import itertools
 import json
-import multiprocessing
 import re
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 
 from tabulate import tabulate
 
@@ -14,7 +11,18 @@ from kernelzoo_bench.history.records import CaseId
 from . import plants
 from .checks import REPOSITORY, Runner
 
-FAMILIES = ("norm", "fp8", "mlp", "loss", "moe", "optim|bench_rope")
+FAMILIES = ("norm", "fp8", "mlp", "loss", "moe")
+UNCHANGED = {
+    **{family: ("-b", f"bench_{family}") for family in FAMILIES},
+    "others": ("-b", "bench_optim|bench_rope"),
+    # 360 cases at once.
+    "grid": (
+        "-b",
+        r"FusedAddRMSNorm\(",
+        "-p",
+        f"rows={','.join(str(n * n) for n in range(2, 32))}",
+    ),
+}
 _SMALL = r"FusedAddRMSNorm\(|FP8Gated|FP8Residual"
 # Cycles to idle for, and the cases in which that should come to about 4%.
 SPINS = {
@@ -32,16 +40,14 @@ CAUSES = {
 }
 
 
-def unchanged(runner: Runner, least: int) -> bool:
-    """Check every family once, and then the norms again until there are enough comparisons."""
+def unchanged(runner: Runner, names: list[str]) -> bool:
+    """A family's time is that of a whole command. It includes compiling what is not yet cached."""
     base = REPOSITORY.commit("HEAD")
     head = plants.plant(REPOSITORY, base, plants.COMMENT)
     outcomes: Counter[str] = Counter()
-    for number, family in enumerate(itertools.chain(FAMILIES, itertools.repeat("norm"))):
-        if number >= len(FAMILIES) and outcomes.total() >= least:
-            break
-        name = f"unchanged-{number}-{family.partition('|')[0]}"
-        check = runner.check(name, base, head, "-b", f"bench_{family}")
+    for name in names:
+        options = UNCHANGED[name]
+        check = runner.check(f"unchanged-{name}", base, head, *options, fresh=name in FAMILIES)
         outcomes.update(case["outcome"] for case in check.compared)
         print(*[f"  {finding}\n" for finding in check.findings()], sep="", end="")
     alarms = outcomes.total() - outcomes["unchanged"] - outcomes["undecided"]
@@ -53,16 +59,16 @@ def slowdowns(runner: Runner, sizes: list[str]) -> bool:
     from .truth import slowdowns as true_slowdowns
 
     base = REPOSITORY.commit("HEAD")
+    heads = {size: plants.plant(REPOSITORY, base, plants.spin(SPINS[size][0])) for size in sizes}
+    checks = {
+        size: runner.check(f"slowdown-{size}", base, head, "-b", SPINS[size][1])
+        for size, head in heads.items()
+    }
     results = []
-    for size in sizes:
-        cycles, cases = SPINS[size]
-        head = plants.plant(REPOSITORY, base, plants.spin(cycles))
-        check = runner.check(f"slowdown-{size}", base, head, "-b", cases)
+    for size, check in checks.items():  # After all checks, since this process then holds the card.
         judgements = check.judgements("device_time")
         timed = [CaseId(**case["case"]) for case in check.compared if case["name"] in judgements]
-        # In a process that ends, so that it holds nothing on the card during the next check.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            truth = pool.submit(true_slowdowns, base, head, timed).result()
+        truth = true_slowdowns(base, heads[size], timed)
         if runner.keep:
             (runner.keep / f"slowdown-{size}-truth.json").write_text(json.dumps(truth))
         results += [(truth[name], j["verdict"] == "slower") for name, j in judgements.items()]

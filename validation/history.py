@@ -23,12 +23,15 @@ NOISES: dict[str, Callable[[np.random.Generator, int, float], Values]] = {
     "spikes": lambda draw, n, s: _events(draw, n) * draw.exponential(8 * s, n),
     "bad days": lambda draw, n, s: _events(draw, n) * draw.exponential(0.1, n),
     "two hosts": lambda draw, n, s: _events(draw, n, 0.25) * 4 * s,
+    "two cards": lambda draw, n, s: _events(draw, n, draw.uniform(0.1, 0.5)) * draw.normal(0, 0.2),
     "drift": lambda draw, n, s: draw.normal(0, 0.4 * s, n).cumsum(),
     "old steps": lambda draw, n, s: (
         _events(draw, n) * (np.arange(n) < n - 3) * draw.normal(0, 0.2, n)
     ).cumsum(),
+    "all at once": lambda draw, n, s: sum(
+        (NOISES[kind](draw, n, s) for kind in ("bad days", "two cards", "old steps")), np.zeros(n)
+    ),
 }
-_SPREADS = (0.001, 0.05)
 _LIGER_CARD = "NVIDIA H100 80GB HBM3"
 
 
@@ -48,7 +51,7 @@ def alarms(many: Sequence[Sequence[float]], rise: float) -> int:
 def made_up(noise: str, count: int, seed: int = 0) -> list[list[float]]:
     """Series of 20 to 30 points, whose spreads lie between 0.1% and 5%."""
     draw = np.random.default_rng(seed)
-    spreads = np.exp(draw.uniform(*np.log(_SPREADS), count))
+    spreads = np.exp(draw.uniform(np.log(0.001), np.log(0.05), count))
     return [
         np.exp(draw.normal(0, spread, n) + NOISES[noise](draw, n, spread)).tolist()
         for spread, n in zip(spreads, draw.integers(20, 31, count), strict=True)
@@ -60,7 +63,8 @@ def small_steps(rise: float, count: int, seed: int = 0) -> int:
     draw, found = np.random.default_rng(seed), 0
     for _ in range(count):
         series = np.exp(draw.normal(0, 0.02, 100)) * (1 + rise * (np.arange(100) >= 50))
-        found += any(not rise or abs(step.index - 50) <= 10 for step in _steps(series.tolist()))
+        rises = [step.index for step in _steps(series.tolist()) if step.ratio > 1]
+        found += any(not rise or abs(index - 50) <= 10 for index in rises)
     return found
 
 
@@ -75,9 +79,8 @@ def synthetic(count: int = 2000) -> bool:
         )
     )
     none, small = (100 * small_steps(rise, count) / count for rise in (0, 0.03))
-    print(
-        f"In 2% noise, a 3% step halfway is found in {small:.1f}%, and any without one in {none:.1f}%."
-    )
+    print(f"In 2% noise, a 3% step halfway is found in {small:.1f}% of series.")
+    print(f"With no step, a rise is found in {none:.1f}%.")
     return none <= 1
 
 

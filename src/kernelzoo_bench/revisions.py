@@ -40,6 +40,11 @@ class Repository:
     def subject(self, commit: str) -> str:
         return self.git("log", "-1", "--format=%s", commit)
 
+    def ancestors(self, commit: str) -> dict[str, str]:
+        """Return the subjects of a commit and all before it, oldest first."""
+        lines = self.git("log", "--reverse", "--date-order", "--format=%H %s", commit).split("\n")
+        return dict(line.partition(" ")[::2] for line in lines)
+
     def extract(self, folders: Sequence[str], commit: str, scratch: Path) -> Path | None:
         """Copy the first of `folders` that is a package at `commit` into `scratch`."""
         archive = scratch / "package.tar"

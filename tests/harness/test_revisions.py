@@ -40,10 +40,10 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/accuracy.py": "2ca8eaff",
     "src/kernelzoo_bench/measure/ceilings.py": "efeeff01",
     "src/kernelzoo_bench/measure/effort.py": "bd4ff42b",
-    "src/kernelzoo_bench/measure/harness.py": "cd8fd185",
-    "src/kernelzoo_bench/measure/memory.py": "19cdb19d",
-    "src/kernelzoo_bench/measure/ring.py": "bc866e62",
-    "src/kernelzoo_bench/measure/timers.py": "629b9d31",
+    "src/kernelzoo_bench/measure/harness.py": "2e4a9f82",
+    "src/kernelzoo_bench/measure/memory.py": "10294f5d",
+    "src/kernelzoo_bench/measure/ring.py": "4a879c02",
+    "src/kernelzoo_bench/measure/timers.py": "42fcf7af",
     "src/kernelzoo_bench/measure/waiting.py": "ddc5d0c5",
 }
 TIMERS = ("ceilings", "effort", "harness", "memory", "ring", "timers", "waiting", "accuracy")

@@ -30,13 +30,13 @@ def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, PRODUCT, TILE, OV
     else:
         spares: gl.constexpr = None  # type: ignore[no-redef]
     letter = gl.allocate_shared_memory(gl.int32, [4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    mail = letter, new_barriers(1, 1), new_barriers(1, 2)
+    posted, taken = new_barriers(1, 1), new_barriers(1, 2)
     # No barrier may go unused. Triton would give its memory to the epilogue, and when the GPU
     # switches to another process, it writes every barrier's state back there.
     if TILE.staggered:
-        mail += (new_barriers(1, 1),)
+        mail = letter, posted, taken, new_barriers(1, 1)
     else:
-        mail += (mail[1],)
+        mail = letter, posted, taken, posted
     hopper.fence_async_shared()
     barrier()
     # The down projection may read all but the hidden values early, as `kernels.moe_down` explains.

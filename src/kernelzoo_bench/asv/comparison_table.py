@@ -12,7 +12,9 @@ from asv.console import log
 from asv_runner.statistics import get_err
 from tabulate import tabulate
 
+from ..history.markup import plain, plain_finding
 from ..history.records import is_cpu
+from .explanations import explain
 from .verdicts import MEANINGS, Side, Verdict, judge, sides
 
 
@@ -69,15 +71,20 @@ def print_table(
             print("" if only_changed and not split else f"\n{title}\n")
             print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
 
+    places = {(row[6], row[7]) for row in before}
+    found = explain(conf, places, (hash_1, hash_2), verdicts, on_cpu)
+    for finding in found:
+        print(f"\n{plain(plain_finding(finding))}")
+
     counts = Counter(verdict.mark for verdict in verdicts)
-    if counts.keys() <= {"x"}:
+    if counts.keys() <= {"x"} and not found:
         raise util.UserError(
             "Nothing could be compared: the commits share no measured benchmark of the same "
             f"version. Measure both with: asv continuous {hash_1[:8]} {hash_2[:8]}"
         )
     tally = [f"{counts[m]} {text}{m and f' ({m})'}" for m, text in MEANINGS.items() if counts[m]]
-    print(f"\n{', '.join(tally)}. The ratio is after / before.")
-    return bool(counts["+"] or counts["!"]), bool(counts["-"] or counts["*"])
+    print(f"\n{', '.join(tally) or 'Nothing was timed'}. The ratio is after / before.")
+    return bool(counts["+"] or counts["!"] or found), bool(counts["-"] or counts["*"])
 
 
 def _device(conf: Any, machine: str) -> Any:

@@ -52,17 +52,17 @@ class Remote:
         self.deadline = 0.0
 
     def ask(self, method: str, *arguments: object, seconds: float) -> None:
-        self._seconds = seconds
         if self._process is None:
             self._start()
-            seconds += _START_SECONDS
-        self.deadline = time.monotonic() + seconds
+        # The process keeps the time itself, since only it knows when it is ready to begin.
+        self._seconds, self.deadline = seconds, time.monotonic() + seconds + _START_SECONDS
         with suppress(OSError):  # `answer` reports how it ended.
-            self._pipe.send((method, arguments))
+            self._pipe.send((method, arguments, seconds))
 
     def answer(self) -> Any:
+        late = f"no result within {self._seconds:g} s"
         if not wait(self.signals, max(0, self.deadline - time.monotonic())):
-            raise self._failure(f"no result within {self._seconds:g} s")
+            raise self._failure(late)
         # A process that it started can hold the pipe open after it.
         with suppress(EOFError, OSError):
             if self._pipe.poll():
@@ -71,7 +71,8 @@ class Remote:
                     return value
                 raise self._failure(value)
         self._process.join(5)
-        raise self._failure(ending(self._process.exitcode or 0))
+        code = self._process.exitcode or 0
+        raise self._failure(late if code == -signal.SIGALRM else ending(code))
 
     def call(self, method: str, *arguments: object, seconds: float) -> Any:
         self.ask(method, *arguments, seconds=seconds)
@@ -120,10 +121,13 @@ def _serve(pipe: "Connection[Any, Any]", log: str, make: Callable[[], object]) -
         os.dup2(file.fileno(), 2)
     served = None
     while True:
-        method, arguments = pipe.recv()
+        method, arguments, seconds = pipe.recv()
         try:
             served = served or make()
-            pipe.send((True, getattr(served, method)(*arguments)))
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            value = getattr(served, method)(*arguments)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            pipe.send((True, value))
         except Exception as error:
             traceback.print_exc()
             pipe.send((False, summary(error)))

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from ..history import markup
+from ..history.markup import escape
 from ..history.report import Report
 from ..history.tables import describe
-from . import markup
-from .markup import escape
 
 FORMAT = 1
 # GitHub refuses a comment of more than 65,536 characters.

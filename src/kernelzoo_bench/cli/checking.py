@@ -2,18 +2,19 @@
 
 import argparse
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..history.markup import plain
 from ..history.policy import Policy
 from ..history.records import CaseId
 from ..measure.host import uses_triton
 from ..revisions import GitError
 from . import outputs, selection
 from .errors import UsageError
-from .markup import plain
 
 if TYPE_CHECKING:
     from ..asv.project import Project
@@ -50,6 +51,7 @@ def prepared(
 ) -> Iterator[tuple["Checker", list[CaseId]]]:
     from ..check import remote
 
+    started = time.monotonic()
     outputs.check_files(arguments)
     project, policy = load(arguments.config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the copies are removed.
@@ -65,7 +67,7 @@ def prepared(
         from ..check.checker import Checker
 
         def say(text: str) -> None:
-            outputs.say(plain(text))
+            outputs.say(f"[{time.monotonic() - started:3.0f} s] {plain(text)}")
 
         say_output = say if arguments.verbose else lambda output: None
         timeouts, any_size = chosen.timeout_seconds, chosen.own_sizes

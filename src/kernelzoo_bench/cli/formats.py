@@ -7,9 +7,9 @@ from statistics import median
 
 from ..history import figures
 from ..history.journal import FORMAT
+from ..history.markup import escape, markdown_table, plain_table
 from ..history.records import Conditions, Measurement
 from ..history.tables import describe, tables
-from .markup import escape, markdown_table, plain_table
 
 _HEADLINE_FIGURES = {
     "latency_seconds": figures.latency,

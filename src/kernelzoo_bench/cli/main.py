@@ -4,19 +4,15 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, build, check, profile
+from . import bench, bisect, build, check, history, profile
 from .errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, command in {
-        "bench": bench,
-        "profile": profile,
-        "check": check,
-        "build": build,
-    }.items():
+    for command in (bench, profile, check, bisect, history, build):
+        name = command.__name__.rpartition(".")[2]
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)

@@ -3,14 +3,15 @@
 import argparse
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from .errors import UsageError
 
 _FILE_FORMATS = ("markdown", "json")
 
-say = partial(print, file=sys.stderr, flush=True)
+
+def say(*texts: object, sep: str = " ", end: str = "\n") -> None:
+    print(*texts, sep=sep, end=end, file=sys.stderr, flush=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

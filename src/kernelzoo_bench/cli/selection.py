@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +30,11 @@ class Selection:
 
 
 def add_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:
+    add_patterns(parser)
+    add_case_arguments(parser, builds)
+
+
+def add_patterns(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-b",
         "--bench",
@@ -38,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:
         default=[],
         help="only cases whose name matches, as in bench_norm.RMSNorm(512, 4096, 'bfloat16')",
     )
-    add_case_arguments(parser, builds)
 
 
 def add_case_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:
@@ -85,18 +89,24 @@ def _kernel_source(text: str) -> str:
     return text
 
 
-def select(arguments: argparse.Namespace) -> Selection:
+def matcher(texts: list[str]) -> Callable[[str], bool]:
+    """Return a test for the names that `-b` selects."""
     try:
-        patterns = [re.compile(pattern) for pattern in arguments.bench]
+        patterns = [re.compile(text) for text in texts]
     except re.error as error:
         raise UsageError(f"-b {error.pattern!r} is not a regular expression: {error}") from None
+    return lambda name: not patterns or any(pattern.search(name) for pattern in patterns)
+
+
+def select(arguments: argparse.Namespace) -> Selection:
+    wanted = matcher(arguments.bench)
     given = _given(arguments)
     folder, suites = _load(arguments)
     cases = [
         case
         for suite in suites.values()
         for case in _cases(suite, suite.params, given)
-        if not patterns or any(pattern.search(str(case)) for pattern in patterns)
+        if wanted(str(case))
     ]
     if not cases:
         raise UsageError(f"no case matches; the suites in {folder} are: {', '.join(suites)}")

@@ -40,16 +40,16 @@ def explain(
 ) -> list[Cause]:
     """Return the likeliest cause first. `baseline_moved` is None where none was timed."""
     if not (base and head and base.status == head.status == "ok"):
-        return [_MACHINE] if baseline_moved else []
+        return [MACHINE] if baseline_moved else []
     if base.compiled_for and figure in ("cpu_time", "peak_memory", "error"):
-        return [_MACHINE] if baseline_moved else []  # The kernels are not what ran.
-    launches, code = _launch_changes(base, head), code_changes(base, head)
+        return [MACHINE] if baseline_moved else []  # The kernels are not what ran.
+    launches, code = _launch_changes(base, head), _code_changes(base, head)
     delay = [_host_delay(base, head, before, after)]
     match figure:
         case "peak_memory":
             return [*launches, *_buffer_changes(base, head, after > before)]
         case "host_cost" | "cpu_time":
-            return launches or ([_MACHINE] if baseline_moved else delay)
+            return launches or ([MACHINE] if baseline_moved else delay)
         case "wall_time" if delay[0].subject and not launches:
             return delay + code
         case "device_time" | "wall_time":
@@ -59,10 +59,10 @@ def explain(
             return launches + code
 
 
-_MACHINE = Cause("machine", "", "the baseline moved too: suspect the machine")
+MACHINE = Cause("machine", "", "the baseline moved too: suspect the machine")
 
 
-def code_changes(base: Trace, head: Trace) -> list[Cause]:
+def _code_changes(base: Trace, head: Trace) -> list[Cause]:
     """Return one cause for each Triton kernel that differs, the one whose time moved most first."""
     found = []
     for old, new in _matched(base, head):
@@ -95,7 +95,9 @@ def _new_spills(base: Trace, head: Trace) -> list[Cause]:
 
 def harms(base: Trace, head: Trace) -> list[Cause]:
     """Return the changes in compiled code that are bad news even where nothing was timed."""
-    found = [cause for cause in code_changes(base, head) if cause.kind in _HARMFUL_CODE]
+    if not base.status == head.status == "ok":
+        return []
+    found = [cause for cause in _code_changes(base, head) if cause.kind in _HARMFUL_CODE]
     lost = [] if any(cause.kind == "wgmma" for cause in found) else _lost_wgmma(base, head)
     return found + lost + _new_spills(base, head)
 

@@ -70,7 +70,7 @@ def _effects(comparison: Comparison) -> Iterator[Effect]:
 
 def _subject(effect: Effect) -> tuple[str, ...]:
     if not effect.causes:
-        return "unknown", effect.figure, _suite(effect.case)
+        return "unknown", effect.figure, effect.case.partition(".")[0]
     first = effect.causes[0]
     if first.kind == "host":  # Only a large delay shows where it is, and the rest are of its kind.
         return ("host",)
@@ -104,7 +104,7 @@ def _finding(effects: list[Effect]) -> Finding:
 
 
 def _range(figure: str, effects: list[Effect]) -> str:
-    ratios = [effect.ratio for effect in reversed(effects) if effect.ratio is not None]
+    ratios = sorted(effect.ratio for effect in effects if effect.ratio is not None)
     ends = dict.fromkeys(map(units.percent, ratios[:1] + ratios[-1:]))
     return f"{figure.replace('_', ' ')} {' to '.join(ends)}".strip()
 

@@ -36,7 +36,7 @@ _UNCHANGED_WITHIN = 1.5
 _SEEN_19_IN_20 = 1.645
 # Later looks take more turns, which can narrow the spread between pairs by about this much.
 _HOPED_FOR_SPREAD = 0.5
-_FP32_ROUNDING = 2**-23
+FP32_ROUNDING = 2**-23
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class Judge:
         figures = {
             "peak_memory": (base.peak_bytes, head.peak_bytes, 0.0),
             # Below one rounding of fp32, a ratio of errors is luck.
-            "error": (base.error, head.error, _FP32_ROUNDING),
+            "error": (base.error, head.error, FP32_ROUNDING),
         }
         judgements = []
         for figure, (before, after, floor) in figures.items():

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean, median, stdev
 from typing import Self
 
-from scipy.special import stdtrit
-
 # Pairs can agree more closely by chance than any timer here resolves.
 _LEAST_DEVIATION = 5e-4
 
@@ -54,6 +52,8 @@ class Estimate:
 
     def margin(self, tail: float) -> float:
         """Return how far the mean is from the truth, on one side, with probability `tail`."""
+        from scipy.special import stdtrit  # Every asv command would otherwise wait for it.
+
         return -float(stdtrit(self.pairs - 1, tail)) * self.error
 
 

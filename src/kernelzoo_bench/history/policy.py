@@ -18,6 +18,13 @@ THRESHOLDS = {
 }
 COMPILED_CODE = "compiled_code"
 FIGURES = (*THRESHOLDS, COMPILED_CODE)
+TRACKED = {
+    "track_latency": "device_time",
+    "track_host_cost": "host_cost",
+    "track_peak_memory": "peak_memory",
+    "track_error": "error",
+}
+"""The asv benchmarks of a case that the others are derived from, and their figures."""
 
 
 @dataclass(frozen=True)

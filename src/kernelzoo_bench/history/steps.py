@@ -5,8 +5,8 @@ All work is on logarithms, so noise and steps are relative.
 1. Candidates come from PELT, on a copy from which a running median has removed lone spikes.
 2. A candidate stands if the levels on its two sides differ by the threshold and by more than the
    noise allows. The weakest is dropped until all stand.
-3. The newest point has no successor to tell a step from a spike. It is a step if it lies further
-   from the last level than the noise allows, and at least 5% from it.
+3. The newest point has no successor to tell a step from a spike. It is a step if it lies 5% from
+   the last level, and either beyond the noise or well outside the series' recent range.
 
 The constants are tuned on the made-up series of `python -m validation synthetic`.
 """
@@ -28,7 +28,7 @@ LEAST_POINTS = 5
 """Fewer say nothing about their own noise."""
 _PENALTY = 2.0
 _STEP_TAIL = 0.002
-_NEWEST_TAIL = 0.003
+_NEWEST_TAIL = 0.01
 # One process on one card can be this far from the next, in a series that has yet to show it.
 _LONE_CHANGE = 0.05
 _RECENT = 30
@@ -37,6 +37,8 @@ _RECENT = 30
 _TRIMMED, _TRIMMED_SCALE = 0.1, 0.789
 # A robust estimate of the noise is as uncertain as a plain one from this share of the points.
 _EFFICIENCY = 0.6
+# A quantile of the differences that hops do not reach, and its value in normal noise of 1.
+_CALM_SHARE, _CALM_SCALE = 0.3, 0.545
 _LEAST_NOISE = 1e-4
 
 
@@ -62,11 +64,16 @@ def noisy_steps(values: Sequence[float], threshold: float) -> list[Step]:
     if len(values) < LEAST_POINTS:
         return []
     logs, least = np.log(values), math.log1p(threshold)
+    lone = max(least, math.log1p(_LONE_CHANGE))
     edges, noise = _segments(logs[:-1], least)
-    if _newest_stands_out(logs, edges, noise, max(least, math.log1p(_LONE_CHANGE))):
-        edges.append(len(logs))
-    else:
+    if not _newest_stands_out(logs, edges, noise, lone):
         edges, noise = _segments(logs, least)
+    else:
+        if len(logs) > LEAST_POINTS and abs(logs[-1] - logs[-2]) < lone:
+            earlier = _segments(logs[:-2], least)
+            if _newest_stands_out(logs[:-1], *earlier, lone):  # The newest only confirms that one.
+                edges, noise = earlier
+        edges.append(len(logs))
     levels = np.exp(_levels(logs, edges)).tolist()
     return [
         Step(edges[n], edges[n - 1], edges[n + 1], levels[n - 1], levels[n], noise)
@@ -79,7 +86,7 @@ def exact_steps(values: Sequence[float], threshold: float, floor: float = 0) -> 
     edges = [0]
     for index, value in enumerate(values):
         low, high = sorted(max(v, floor) for v in (values[edges[-1]], value))
-        if high > low and high >= low * (1 + threshold):
+        if high > low and high - low >= abs(low) * threshold:
             edges.append(index)
     return [
         Step(index, start, end, values[start], values[index], 0)
@@ -88,7 +95,7 @@ def exact_steps(values: Sequence[float], threshold: float, floor: float = 0) -> 
 
 
 def _segments(logs: Values, least: float) -> tuple[list[int], float]:
-    """Return the edges of the levels, with both ends, and the noise about those levels."""
+    """Return the edges of the levels, with both ends, and the noise of a point."""
     count = len(logs)
     # Differences give the noise before the levels are known, since a step spoils only one of them.
     noise = _deviation(np.diff(logs)) / math.sqrt(2)
@@ -102,16 +109,27 @@ def _segments(logs: Values, least: float) -> tuple[list[int], float]:
         allowed = critical * noise * np.sqrt(1 / sizes[:-1] + 1 / sizes[1:])
         strengths = jumps / np.maximum(allowed, least)
         if not strengths.size or strengths.min() >= 1:
-            return edges, max(noise, _deviation(_residuals(logs, edges)))
+            return edges, noise
         del edges[1 + int(strengths.argmin())]
 
 
 def _newest_stands_out(logs: Values, edges: list[int], noise: float, least: float) -> bool:
-    level = logs[max(edges[-2], edges[-1] - _RECENT) : edges[-1]]
+    past = logs[:-1]
+    level = past[max(edges[-2], len(past) - _RECENT) :]
     change = float(logs[-1] - np.median(level))
-    critical = -stdtrit(max(2, _EFFICIENCY * edges[-1]), _NEWEST_TAIL)
+    critical = -stdtrit(max(2, _EFFICIENCY * len(past)), _NEWEST_TAIL)
     allowed = critical * noise * math.sqrt(1 + 1 / len(level))
-    return bool(abs(change) >= max(least, allowed))
+
+    def runner_up(values: Values) -> float:
+        """The furthest is left out, or a single bad day would hide the steps after it."""
+        return float(np.sort(np.sign(change) * values[-_RECENT:])[-2])
+
+    # Real noise has longer tails than Student's, and the series shows how long.
+    beyond_noise = max(allowed, runner_up(_residuals(past, edges)) + noise)
+    # A series that hops between two cards has a large noise, but never leaves its range.
+    calm_noise = float(np.quantile(np.abs(np.diff(past)), _CALM_SHARE)) / _CALM_SCALE
+    beyond_range = runner_up(past - np.median(level)) + max(least, calm_noise)
+    return bool(abs(change) >= max(least, min(beyond_noise, beyond_range)))
 
 
 def _levels(logs: Values, edges: list[int]) -> Values:

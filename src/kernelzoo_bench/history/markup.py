@@ -4,8 +4,8 @@ import re
 
 from tabulate import tabulate
 
-from ..history.findings import Finding
-from ..history.tables import Table
+from .findings import Finding
+from .tables import Table
 
 # A zero-width space after these keeps GitHub from mentioning a user or linking an issue.
 _GITHUB_LINK = re.compile(r"[@#](?=\w)")
@@ -42,13 +42,19 @@ def markdown_list(items: list[str], indent: str = "") -> str:
 
 
 def plain_finding(finding: Finding) -> str:
-    lines = [f"{finding.outcome.upper()}  {finding.title}", *_details(finding)]
+    lines = [f"{_label(finding).upper()}  {finding.title}", *_details(finding)]
     return "\n    ".join(lines)
 
 
 def markdown_finding(finding: Finding) -> str:
-    title = f"- **{finding.outcome.capitalize()}**: {escape(finding.title)}"
+    title = f"- **{_label(finding).capitalize()}**: {escape(finding.title)}"
     return f"{title}\n{markdown_list(_details(finding), '  ')}".rstrip()
+
+
+def _label(finding: Finding) -> str:
+    timed = any(figure.endswith(("time", "cost")) for figure in finding.figures)
+    words = {} if timed else {"slower": "worse", "faster": "better"}
+    return words.get(finding.outcome, finding.outcome)
 
 
 def _details(finding: Finding) -> list[str]:
