@@ -60,6 +60,7 @@ def test_memory_and_host_causes():
     more = trace(buffers=2, buffer_bytes=4096 + (8 << 20))
     assert said("peak_memory", trace(), more) == ["one more buffer: 8.00 MiB"]
     assert said("peak_memory", trace(), trace()) == ["buffers are held for longer"]
+    assert said("host_cost", trace(), more)[0] == "one more buffer: 8.00 MiB"
     slow = trace(python_seconds={"norm/ops.py:check": 9e-6})
     assert said("host_cost", trace(), slow) == [
         "a host delay: 10.0 µs a call, most of it in norm/ops.py:check"

@@ -72,11 +72,12 @@ class Crew:
             # The sides take turns at starting first, and so at the memory that the first gets.
             sides = [(n + n // 2) % 2 for n in range(2 * done, 2 * min(pairs, done + at_once))]
             with _hired([partial(Timer, self._briefs[side]) for side in sides]) as timers:
-                answers = _together(timers, "free_bytes", seconds=_START_SECONDS)
-                free_bytes = min(answer if isinstance(answer, int) else 0 for answer in answers)
+                team = list(zip(sides, timers, strict=True))
                 for case, baseline in cases:
                     if isinstance(so_far := timed.get(str(case), []), list):
-                        team = list(zip(sides, timers, strict=True))
+                        # Each time anew, since a process grows with every kernel that it loads.
+                        answers = _together(timers, "free_bytes", seconds=_START_SECONDS)
+                        free_bytes = min(a if isinstance(a, int) else 0 for a in answers)
                         new = self._time(team, case, baseline, turns, free_bytes)
                         timed[str(case)] = so_far + new if isinstance(new, list) else new
         return timed

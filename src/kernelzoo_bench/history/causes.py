@@ -48,6 +48,8 @@ def explain(
     match figure:
         case "peak_memory":
             return [*launches, *_buffer_changes(base, head, after > before)]
+        case "host_cost" if not launches and base.buffers != head.buffers:
+            return _buffer_changes(base, head, (head.buffers or 0) > (base.buffers or 0)) + delay
         case "host_cost" | "cpu_time":
             return launches or ([MACHINE] if baseline_moved else delay)
         case "wall_time" if delay[0].subject and not launches:
