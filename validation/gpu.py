@@ -15,12 +15,12 @@ FAMILIES = ("norm", "fp8", "mlp", "loss", "moe")
 UNCHANGED = {
     **{family: ("-b", f"bench_{family}") for family in FAMILIES},
     "others": ("-b", "bench_optim|bench_rope"),
-    # 360 cases at once.
+    # 384 cases at once.
     "grid": (
         "-b",
         r"FusedAddRMSNorm\(",
         "-p",
-        f"rows={','.join(str(n * n) for n in range(2, 32))}",
+        f"rows={','.join(str(n * n) for n in range(2, 34))}",
     ),
 }
 _SMALL = r"FusedAddRMSNorm\(|FP8Gated|FP8Residual"
