@@ -58,10 +58,11 @@ def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]
 
 
 def _import(commit: str, scratch: Path) -> ModuleType:
-    folder = copy_side(REPOSITORY, ["src/kernelzoo"], commit, scratch).package
-    name = f"kernelzoo_{folder.parent.name}"
-    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
-    assert spec and spec.loader
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    side = copy_side(REPOSITORY, ["src/kernelzoo"], commit, scratch)
+    name = f"kernelzoo_{side.digest}"  # Triton's cache keys can depend on it.
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, side.package / "__init__.py")
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
