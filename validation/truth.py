@@ -23,6 +23,8 @@ from .checks import REPOSITORY
 
 _CAPTURES = 3
 _ROUNDS = 7
+# Kept until exit, since a package imports some of its modules only when a case needs them.
+_COPIES = tempfile.TemporaryDirectory()
 
 
 def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]:
@@ -30,35 +32,34 @@ def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]
     device = process.start("kernelzoo")[0]
     suites = load_suites(REPOSITORY.path / "benchmarks")
     found = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        packages = [_import(commit, Path(scratch)) for commit in (base, head)]
-        for case_id in cases:
-            sides: list[Case] = []
-            for sys.modules["kernelzoo"] in packages:
-                case = suites[case_id.suite]().case(*case_id.params.values())
-                assert isinstance(case, Case)
-                sides.append(case)
-            inputs = sides[0].inputs(Draw(device))
-            ring = ring_for(sides[0], inputs, device)
-            if not sides[0].overwrites:
-                ring.stop_restoring()
-            ratios = []
-            for capture in range(_CAPTURES):
-                graphs = {}
-                for side in (capture % 2, 1 - capture % 2):
-                    run = sides[side].runner(sides[side].ours)
-                    run(*ring.sets[0])
-                    graphs[str(side)] = timers.Graph(run, ring)
-                times = timers.device_times(graphs, 1 + _ROUNDS)
-                ratios += [math.log(b / a) for a, b in zip(times["0"], times["1"], strict=True)][1:]
-            found[str(case_id)] = math.expm1(median(ratios))
-            del graphs, ring, inputs
-            process.clean_up(device)
+    packages = [_import(commit) for commit in (base, head)]
+    for case_id in cases:
+        sides: list[Case] = []
+        for sys.modules["kernelzoo"] in packages:
+            case = suites[case_id.suite]().case(*case_id.params.values())
+            assert isinstance(case, Case)
+            sides.append(case)
+        inputs = sides[0].inputs(Draw(device))
+        ring = ring_for(sides[0], inputs, device)
+        if not sides[0].overwrites:
+            ring.stop_restoring()
+        ratios = []
+        for capture in range(_CAPTURES):
+            graphs = {}
+            for side in (capture % 2, 1 - capture % 2):
+                run = sides[side].runner(sides[side].ours)
+                run(*ring.sets[0])
+                graphs[str(side)] = timers.Graph(run, ring)
+            times = timers.device_times(graphs, 1 + _ROUNDS)
+            ratios += [math.log(b / a) for a, b in zip(times["0"], times["1"], strict=True)][1:]
+        found[str(case_id)] = math.expm1(median(ratios))
+        del graphs, ring, inputs
+        process.clean_up(device)
     return found
 
 
-def _import(commit: str, scratch: Path) -> ModuleType:
-    side = copy_side(REPOSITORY, ["src/kernelzoo"], commit, scratch)
+def _import(commit: str) -> ModuleType:
+    side = copy_side(REPOSITORY, ["src/kernelzoo"], commit, Path(_COPIES.name))
     name = f"kernelzoo_{side.digest}"  # Triton's cache keys can depend on it.
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, side.package / "__init__.py")

@@ -7,6 +7,7 @@ import pytest
 
 from kernelzoo_bench.cli.check_formats import as_json, as_markdown, as_table
 from kernelzoo_bench.history import causes
+from kernelzoo_bench.history.findings import Effect, grouped
 from kernelzoo_bench.history.judgements import Examination
 from kernelzoo_bench.history.traces import Kernel
 from kernelzoo_bench.measure.tracer import added_seconds
@@ -94,6 +95,18 @@ def test_one_cause_in_24_shapes_and_three_figures_is_one_finding():
     assert finding.title.startswith("24 cases of bench.Norm: ")
     assert set(finding.figures) == {"device_time", "host_cost", "peak_memory"}
     assert finding.causes == ["one more launch: a copy", "one more buffer: 4.00 KiB"]
+
+
+def test_kernels_that_changed_together_are_one_finding():
+    up, down, other = (causes.Cause("code", name, name) for name in ("up", "down", "other"))
+    orders = [[up, down], [down, up], [up], [other]]
+    found = grouped(
+        Effect("slower", f"a.B({n})", "wall_time", 1.1, c) for n, c in enumerate(orders)
+    )
+    assert [(len(f.cases), sorted(f.causes)) for f in found] == [
+        (3, ["down", "up"]),
+        (1, ["other"]),
+    ]
 
 
 def test_a_change_of_code_that_costs_nothing_is_a_note():

@@ -11,10 +11,8 @@ from . import units
 from .traces import Binary, Kernel, Trace
 
 # Most telling first.
-KINDS = (
-    *("launch", "wgmma", "spill", "tiles", "code", "grid"),
-    *("buffer", "host", "environment", "machine", "same"),
-)
+OF_A_KERNEL = ("wgmma", "spill", "tiles", "code", "grid")
+KINDS = ("launch", *OF_A_KERNEL, "buffer", "host", "environment", "machine", "same")
 _HARMFUL_CODE = ("wgmma", "spill")
 _MOST_TILES = 4
 _LONGEST_NAME = 60

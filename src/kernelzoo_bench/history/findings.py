@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from . import causes, units
-from .causes import KINDS, Cause
+from .causes import KINDS, OF_A_KERNEL, Cause
 from .judgements import Comparison
 
 _ORDER = ("wrong", "failing", "slower", "accepted", "environment", "recovered", "faster", "fixed")
 _MOST_SUITES = 3
 _MOST_CAUSES = 4
+
+_Key = tuple[str, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,15 @@ def of_check(comparisons: Iterable[Comparison]) -> list[Finding]:
 
 
 def grouped(effects: Iterable[Effect]) -> list[Finding]:
-    groups = defaultdict(list)
+    groups: dict[_Key, list[Effect]] = defaultdict(list)
     for effect in effects:
         groups[effect.outcome, effect.note, _subject(effect)].append(effect)
+    # One edit can change several kernels of an op, and which of them loses most varies by shape.
+    for key in sorted(groups, key=lambda key: len(groups[key])):
+        changed = {c.subject for e in groups[key] for c in e.causes if c.kind in OF_A_KERNEL}
+        kin = [(*key[:2], (kernel,)) for kernel in sorted(changed)]
+        if key in kin and (other := next((k for k in kin if k != key and k in groups), None)):
+            groups[other] += groups.pop(key)
     findings = map(_finding, groups.values())
     return sorted(findings, key=lambda f: (_ORDER.index(f.outcome), -len(f.cases)))
 
@@ -90,9 +98,10 @@ def _finding(effects: list[Effect]) -> Finding:
     changes = "; ".join(_range(figure, own) for figure, own in by_figure.items() if figure)
     # Each figure is explained by the case that shows the most, and each subject once.
     texts: dict[str, str] = {}
-    for own in by_figure.values():
-        for cause in min(own, key=_vagueness).causes:
-            texts.setdefault(cause.subject or cause.kind, cause.text)
+    shown = [cause for own in by_figure.values() for cause in min(own, key=_vagueness).causes]
+    leading = [c for effect in effects for c in effect.causes[:1] if c.kind in OF_A_KERNEL]
+    for cause in shown + leading:
+        texts.setdefault(cause.subject or cause.kind, cause.text)
     return Finding(
         effects[0].outcome,
         f"{where}: {changes}" if changes else where,
