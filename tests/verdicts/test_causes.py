@@ -66,6 +66,7 @@ def test_memory_and_host_causes():
     assert said("host_cost", trace(), slow) == [
         "a host delay: 10.0 µs a call, most of it in norm/ops.py:check"
     ]
+    assert said("cpu_time", trace(), slow)[0].startswith("more work: 10.0 µs a call, most")
     assert said("host_cost", trace(), slow, after=1e-4) == ["a host delay: 90.0 µs a call"]
 
 

@@ -42,7 +42,7 @@ def explain(
     if base.compiled_for and figure in ("cpu_time", "peak_memory", "error"):
         return [MACHINE] if baseline_moved else []  # The kernels are not what ran.
     launches, code = _launch_changes(base, head), _code_changes(base, head)
-    delay = [_host_delay(base, head, before, after)]
+    delay = [_host_delay(base, head, before, after, on_cpu=figure == "cpu_time")]
     match figure:
         case "peak_memory":
             return [*launches, *_buffer_changes(base, head, after > before)]
@@ -192,7 +192,7 @@ def _buffer_changes(base: Trace, head: Trace, grew: bool) -> list[Cause]:
     return [Cause("buffer", "buffers", text)]
 
 
-def _host_delay(base: Trace, head: Trace, before: float, after: float) -> Cause:
+def _host_delay(base: Trace, head: Trace, before: float, after: float, on_cpu: bool) -> Cause:
     """It names a function only if that accounts for half of the change."""
     sign, change = (1 if after > before else -1), abs(after - before)
     moved = {
@@ -200,7 +200,8 @@ def _host_delay(base: Trace, head: Trace, before: float, after: float) -> Cause:
         for name in base.python_seconds | head.python_seconds
     }
     place = max(moved, key=moved.__getitem__, default="")
-    text = f"{'a host delay' if sign > 0 else 'less work on the host'}: {units.seconds(change)}"
+    what = "less work on the host" if sign < 0 else "more work" if on_cpu else "a host delay"
+    text = f"{what}: {units.seconds(change)}"
     if place and moved[place] >= change / 2:
         return Cause("host", place, f"{text} a call, most of it in {place}")
     return Cause("host", "", f"{text} a call")
