@@ -29,6 +29,28 @@ def triple(x):
 """
 
 
+STEP = """
+    from contextlib import nullcontext
+    from kernelzoo_bench.workload import Workload
+
+    def stepping(function):
+        return lambda state: nullcontext(lambda: function(state))
+
+    class Step(KernelBenchmark):
+        def case(self):
+            return Workload(
+                build=lambda draw: draw.normal(8, dtype=torch.float32),
+                ours=stepping(require("toy", "double")),
+                reference=stepping(lambda x: x * 2),
+                probe=lambda state, set_up: (set_up(state).enter_result(),),
+                truth=lambda state: (state.double() * 2,),
+                memory_bytes=0,
+                bytes_moved=64,
+                suits_a_cpu=True,
+            )
+"""
+
+
 @pytest.fixture
 def project(tmp_path):
     project = Project(tmp_path, KERNEL_BENCHMARKS)
@@ -43,12 +65,13 @@ def outcomes(report):
 def test_the_working_tree_is_judged_and_left_alone(project):
     project.write("src/toy/__init__.py", toy(2e-3, "y = torch.empty_like(x)", "return 3.1 * x"))
     project.write("src/toy/untracked.py", "")
+    project.write("benchmarks/bench.py", KERNEL_BENCHMARKS + STEP)
     before = project.git("status", "--porcelain")
     text = project.kernelzoo("check", "--json", "../r.json", "--markdown", "../r.md", code=1)
     report = json.loads((project.root.parent / "r.json").read_text())
-    assert list(outcomes(report).values()) == ["slower"] * 3 + ["wrong"]
+    assert list(outcomes(report).values()) == ["slower"] * 3 + ["wrong", "slower"]
     assert "working tree against HEAD" in text
-    assert "3 cases of bench.Double: cpu time +100%" in text
+    assert "4 cases of bench.Double, bench.Step: cpu time +100%" in text
     assert "one more buffer" in text
     assert "a wrong result: output 0" in (project.root.parent / "r.md").read_text()
     assert project.git("status", "--porcelain") == before

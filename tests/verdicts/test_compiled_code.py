@@ -35,6 +35,7 @@ def toy(product="tl.dot(x, x)", options="", comment=""):
             x = tl.load(x_ptr + index)
             tl.store(out_ptr + index, {product})
 
+        @triton.autotune([triton.Config({{}}, warps) for warps in (2, 1)], [], cache_results=True)
         @triton.jit
         def clear(out_ptr):
             tl.store(out_ptr, 0)
@@ -80,6 +81,8 @@ def test_asv_stores_the_facts_and_sees_a_spill_but_not_a_moved_line(project):
         for commit in (first, second)
     )
     assert unmoved == moved
+    assert (moved.launches, moved.binary.tiles["num_warps"]) == (1, "2")
+    assert not list(project.root.parent.rglob("*.autotune.json"))
     assert (old.name, old.launches, old.grid) == ("square", 1, [132, 1, 1])
     assert old.binary.tiles == {"num_warps": "4", "num_stages": "3", "BLOCK": "64"}
     assert min(old.binary.wgmma, old.binary.registers, old.binary.shared_bytes) > 0

@@ -13,6 +13,7 @@ from ..history.judgements import BASE, HEAD, Examination, Failure
 from ..history.pairs import Pair, Reading
 from ..history.records import CaseId, Conditions
 from ..history.traces import Trace
+from ..history.units import counted
 from ..measure.card import cards
 from ..measure.gpu import Gpu
 from ..measure.host import uses_triton
@@ -57,7 +58,7 @@ class Crew:
             own = [s for uuid, s in untouched.items() if uuid[:8] == conditions.card_id]
             conditions = replace(conditions, card=own[0] if own else None, package_digest=None)
             built = self._build(cases)
-            self._say(f"Checking the results of {len(cases)} case(s)")
+            self._say(f"Checking the results of {counted(len(cases), 'case')}")
             return conditions, {str(case): self._examine(examiners, case, built) for case in cases}
 
     def time(

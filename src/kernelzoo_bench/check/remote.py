@@ -40,6 +40,9 @@ def preload(modules: Sequence[str]) -> None:
     with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
         # The interpreter is for debugging, and its timings say nothing about a kernel.
         os.environ.pop("TRITON_INTERPRET", None)
+        # The tracker removes the locks of a process that was killed, and need not say so.
+        quiet = "ignore::UserWarning:multiprocessing.resource_tracker"
+        os.environ["PYTHONWARNINGS"] = f"{quiet},{os.environ.get('PYTHONWARNINGS', '')}".rstrip(",")
         multiprocessing.forkserver.ensure_running()
 
 

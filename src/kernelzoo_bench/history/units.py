@@ -25,11 +25,5 @@ def size(count: float) -> str:
     return f"{significant(count / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
-def amount(value: float, unit: str) -> str:
-    if unit in ("seconds", "bytes") and value >= 0:
-        return seconds(value) if unit == "seconds" else size(value)
-    return f"{value:.3g}{'' if unit in ('unit', 'relative', '') else f' {unit}'}"
-
-
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 or noun == "series" else "s")
+    return f"{count} {noun}" + ("" if count == 1 else "s")
