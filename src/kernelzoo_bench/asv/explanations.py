@@ -9,7 +9,7 @@ from asv.results import get_filename
 from ..history import causes, findings
 from ..history.findings import Effect, Finding
 from ..history.journal import Contents, Journal
-from ..history.policy import COMPILED_CODE, TRACKED
+from ..history.policy import COMPILED_CODE, TRACKED, latency_figure
 from .verdicts import Verdict
 
 
@@ -40,8 +40,8 @@ def _effect(verdict: Verdict, base: Contents, head: Contents, on_cpu: bool) -> I
     suite, _, method = verdict.key.benchmark.rpartition(".")
     case, figure = suite + (verdict.key.params or "()"), TRACKED.get(method)
     if figure and case in head.cases:
-        if figure == "device_time" and (on_cpu or head.cases[case].wall_clock):
-            figure = "cpu_time" if on_cpu else "wall_time"
+        if figure == "device_time":
+            figure = latency_figure(on_cpu, head.cases[case].wall_clock)
         traces = base.traces.get(case), head.traces.get(case)
         before, after = verdict.before.value or 0, verdict.after.value or 0
         if found := causes.explain(figure, *traces, before=before, after=after):

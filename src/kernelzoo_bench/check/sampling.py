@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..history import causes, units
-from ..history.judgements import PAIRS_PER_LOOK, Comparison, Examination, Failure, Judge
+from ..history.judgements import LOOKS, PAIRS_PER_LOOK, Comparison, Examination, Failure, Judge
 from ..history.pairs import Pair
-from ..history.policy import Policy
+from ..history.policy import LATENCIES, Policy
 from ..history.records import CaseId, Conditions, is_cpu
 
 # A case that is still open is a noisy one, and turns cost less than processes.
@@ -40,7 +40,7 @@ def check(
     judge = Judge(policy, len(waiting), is_cpu(conditions.device))
     pairs: dict[str, list[Pair]] = {str(case): [] for case in cases}
     comparisons = {str(case): judge.compare(case, examined[str(case)], []) for case in cases}
-    for look, turns in enumerate(_TURNS):
+    for look, turns in zip(range(LOOKS), _TURNS, strict=True):
         if not waiting:
             break
         what = units.counted(len(waiting), "open case" if look else "case")
@@ -58,8 +58,8 @@ def check(
 def _wants_baseline(comparison: Comparison, policy: Policy) -> bool:
     """Eager PyTorch is timed too where the latency seems to have moved and the code has not."""
     for judgement in comparison.judgements:
-        if judgement.pairs and judgement.ratio and judgement.figure != "host_cost":
+        if judgement.figure in LATENCIES and judgement.ratio:
             moved = abs(judgement.ratio - 1) >= policy.thresholds[judgement.figure]
-            changed = causes.explain("error", comparison.base.trace, comparison.head.trace)
+            changed = causes.kernel_changes(comparison.base.trace, comparison.head.trace)
             return moved and not changed
     return False

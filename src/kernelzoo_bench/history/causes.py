@@ -27,6 +27,9 @@ class Cause:
     text: str
 
 
+MACHINE = Cause("machine", "", "the baseline moved too: suspect the machine")
+
+
 def explain(
     figure: str,
     base: Trace | None,
@@ -53,13 +56,16 @@ def explain(
         case "wall_time" if delay[0].subject and not launches:
             return delay + code
         case "device_time" | "wall_time":
-            found = sorted(launches + code, key=lambda cause: cause.kind != "launch")
-            return found or [_sameness(base, head, after > before, baseline_moved)]
+            return launches + code or [_sameness(base, head, after > before, baseline_moved)]
         case _:
             return launches + code
 
 
-MACHINE = Cause("machine", "", "the baseline moved too: suspect the machine")
+def kernel_changes(base: Trace | None, head: Trace | None) -> list[Cause]:
+    """Return every difference in the launches and their code, whatever it did to the figures."""
+    if not (base and head and base.status == head.status == "ok"):
+        return []
+    return _launch_changes(base, head) + _code_changes(base, head)
 
 
 def _code_changes(base: Trace, head: Trace) -> list[Cause]:
@@ -159,10 +165,14 @@ def _launch_changes(base: Trace, head: Trace) -> list[Cause]:
     if not (added or removed):
         return []
     total = sum(counts.values())
-    how_many = f"{'one' if abs(total) == 1 else abs(total)} {'more' if total > 0 else 'fewer'}"
-    count = f"{how_many} launch{'' if abs(total) == 1 else 'es'}" if total else "other kernels"
+    count = _more_or_fewer(total, "launch", "launches") if total else "other kernels"
     which = f"{added} in place of {removed}" if added and removed else added or removed
     return [Cause("launch", which, f"{count}: {which}")]
+
+
+def _more_or_fewer(count: int, one: str, many: str) -> str:
+    way = "more" if count > 0 else "fewer"
+    return f"one {way} {one}" if abs(count) == 1 else f"{abs(count)} {way} {many}"
 
 
 def _called(kernel: Kernel) -> str:
@@ -183,8 +193,7 @@ def _buffer_changes(base: Trace, head: Trace, grew: bool) -> list[Cause]:
     count = head.buffers - base.buffers
     old, new = base.buffer_bytes or 0, head.buffer_bytes or 0
     if count and (count > 0) == grew == (new > old):
-        number = f"{'one' if abs(count) == 1 else abs(count)} {'more' if grew else 'fewer'}"
-        text = f"{number} buffer{'' if abs(count) == 1 else 's'}: {units.size(abs(new - old))}"
+        text = f"{_more_or_fewer(count, 'buffer', 'buffers')}: {units.size(abs(new - old))}"
     elif old != new and grew == (new > old):
         text = f"{'larger' if grew else 'smaller'} buffers: {units.size(old)} → {units.size(new)}"
     else:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from . import causes, findings
 from .causes import Cause
 from .judgements import FP32_ROUNDING
-from .policy import COMPILED_CODE, TRACKED, Policy
+from .policy import COMPILED_CODE, LATENCIES, TRACKED, Policy, latency_figure
 from .records import EAGER, is_cpu
 from .results import Result, Results, Series, SeriesId
 from .steps import LEAST_POINTS, Step, exact_steps, noisy_steps
@@ -88,8 +88,8 @@ class _Reading:
         self._subject = key.case if self._of_a_case else key.name
         on_cpu = is_cpu(next(iter(series)).params.get("device"))
         self._figure = TRACKED[key.benchmark.rpartition(".")[2]] if self._of_a_case else "value"
-        if self._figure == "device_time" and (on_cpu or "witness" in traits):
-            self._figure = "cpu_time" if on_cpu else "wall_time"
+        if self._figure == "device_time":
+            self._figure = latency_figure(on_cpu, wall_clock="witness" in traits)
         elif self._figure == "value" and traits.get("unit") == "seconds":
             self._figure = "time"
         self._points = {result: value for result, value in series.items() if value is not None}
@@ -135,7 +135,7 @@ class _Reading:
     def failure(self) -> Iterator[Change]:
         """Only one that still holds is reported, and once for a case's several benchmarks."""
         results = list(self._series)
-        repeated = self._traits.get("kernel_case") and not self._figure.endswith("_time")
+        repeated = self._traits.get("kernel_case") and self._figure not in LATENCIES
         if self._points and self._series[results[-1]] is None and not repeated:
             last_good = results.index(next(reversed(self._points)))
             measurement = results[last_good + 1].journal.cases.get(self._key.case)

@@ -66,7 +66,7 @@ def _effects(comparison: Comparison) -> Iterator[Effect]:
     name, outcome = str(comparison.case), comparison.outcome
     if outcome in ("wrong", "failing"):
         what = "a wrong result: " if outcome == "wrong" else ""
-        changed = causes.explain("error", comparison.base.trace, comparison.head.trace)
+        changed = causes.kernel_changes(comparison.base.trace, comparison.head.trace)
         yield Effect(outcome, name, "", None, [failure(comparison.reason, what), *changed])
     elif outcome == "fixed":
         yield Effect(outcome, name, "", None, [failure(comparison.reason)])

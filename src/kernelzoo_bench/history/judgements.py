@@ -17,7 +17,7 @@ from typing import Literal
 from . import causes
 from .causes import Cause
 from .pairs import Estimate, Pair, typical
-from .policy import COMPILED_CODE, Policy
+from .policy import COMPILED_CODE, Policy, latency_figure
 from .records import CaseId, Status
 from .traces import Trace
 
@@ -143,7 +143,7 @@ class Judge:
 
     def _times(self, pairs: list[Pair], base: Examination, head: Examination) -> list[Judgement]:
         host = Estimate.of(pairs, "host_seconds")
-        figure = "cpu_time" if self.on_cpu else "device_time" if host else "wall_time"
+        figure = latency_figure(self.on_cpu, wall_clock=host is None)
         baseline = Estimate.of(pairs, "baseline_seconds")
         judgements = []
         for name, column in ((figure, "latency_seconds"), ("host_cost", "host_seconds")):
@@ -243,7 +243,7 @@ def _compiled_code(base: Trace | None, head: Trace | None) -> list[Judgement]:
     if harms := causes.harms(base, head):
         return [Judgement(COMPILED_CODE, "slower", causes=harms)]
     verdict: Verdict = "faster" if causes.harms(head, base) else "unchanged"
-    return [Judgement(COMPILED_CODE, verdict, causes=causes.explain(COMPILED_CODE, base, head))]
+    return [Judgement(COMPILED_CODE, verdict, causes=causes.kernel_changes(base, head))]
 
 
 def _explained(

@@ -16,6 +16,7 @@ THRESHOLDS = {
     "peak_memory": 0.01,
     "error": 0.25,
 }
+LATENCIES = ("device_time", "wall_time", "cpu_time")
 COMPILED_CODE = "compiled_code"
 FIGURES = (*THRESHOLDS, COMPILED_CODE)
 TRACKED = {
@@ -25,6 +26,10 @@ TRACKED = {
     "track_error": "error",
 }
 """The asv benchmarks of a case that the others are derived from, and their figures."""
+
+
+def latency_figure(on_cpu: bool, wall_clock: bool) -> str:
+    return "cpu_time" if on_cpu else "wall_time" if wall_clock else "device_time"
 
 
 @dataclass(frozen=True)

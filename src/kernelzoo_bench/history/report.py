@@ -9,11 +9,10 @@ from . import causes, figures, findings, units
 from .findings import Finding
 from .judgements import Comparison, Judgement, Version
 from .pairs import Pair
-from .policy import COMPILED_CODE, Policy
+from .policy import COMPILED_CODE, LATENCIES, Policy
 from .records import Conditions
 from .tables import Table
 
-_LATENCIES = ("device_time", "wall_time", "cpu_time")
 _MOST_NAMES = 3
 
 
@@ -80,7 +79,7 @@ class Report:
                 side.compiled or side.trace for side in (comparison.base, comparison.head)
             )
             if comparison.outcome in ("unchanged", "undecided"):
-                for cause in causes.explain(COMPILED_CODE, base, head):
+                for cause in causes.kernel_changes(base, head):
                     changed[cause.subject].append(cause)
         return [
             f"Changed in {units.counted(len(own), 'case')} with no verdict against it: "
@@ -125,7 +124,7 @@ def _cells(comparison: Comparison) -> dict[str, str]:
     cells: dict[str, str] = {"verdict": comparison.outcome}
     for j in comparison.judgements:
         title = j.figure.replace("_", " ")
-        if j.figure in _LATENCIES:
+        if j.figure in LATENCIES:
             cells["base"] = units.seconds(j.base or 0)
             cells[title] = _change(j)
             cells["sees"] = units.percent(1 + (j.detectable or 0))[1:]
