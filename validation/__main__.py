@@ -1,10 +1,10 @@
-"""Each part prints its figures, and exits 1 if one misses the mark that docs/checking.md gives."""
+"""Each part prints its figures, and exits 1 if one misses the mark that the docs give."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from . import cpu, gpu, history
+from . import cpu, gpu, history, scale
 from .checks import Runner
 
 
@@ -33,6 +33,10 @@ def main() -> int:
     part = parts.add_parser("liger", help="find steps put into Liger-Kernel's public history")
     part.add_argument("folder", type=Path, help="holds runs.csv and measurements.csv")
     part.set_defaults(run=lambda runner, given: history.liger(given.folder))
+
+    part = parts.add_parser("scale", help="time `asv publish` on long made-up histories")
+    part.add_argument("--commits", nargs="+", type=int, default=[1000, 10_000])
+    part.set_defaults(run=lambda runner, given: scale.run(given.commits))
 
     arguments = parser.parse_args()
     if arguments.keep:

@@ -1,5 +1,6 @@
 """Copies of a package as a commit or the working tree has it, and what git says of commits."""
 
+import os
 import shutil
 import subprocess
 import tarfile
@@ -16,16 +17,21 @@ class GitError(Exception):
 class Repository:
     path: Path
 
-    def git(self, *arguments: str) -> str:
+    def git(self, *arguments: str, timeout_seconds: float | None = None) -> str:
         try:
             done = subprocess.run(
                 ["git", "-C", str(self.path), *arguments],
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+                timeout=timeout_seconds,
             )
         except FileNotFoundError:
             raise GitError("git is not installed") from None
+        except subprocess.TimeoutExpired:
+            raise GitError(f"git {arguments[0]} took over {timeout_seconds:g} s") from None
         if done.returncode:
             raise GitError(f"git {arguments[0]} in {self.path}: {done.stderr.strip()}")
         return done.stdout.strip()
@@ -37,13 +43,28 @@ class Repository:
         except GitError:
             raise GitError(f"{revision!r} is not a commit of the repository {self.path}") from None
 
+    def find(self, revision: str) -> str | None:
+        try:
+            return self.commit(revision)
+        except GitError:
+            return None
+
+    def contains(self, commit: str, ancestor: str) -> bool:
+        return not self.git("rev-list", "-1", ancestor, f"^{commit}", "--")
+
     def subject(self, commit: str) -> str:
         return self.git("log", "-1", "--format=%s", commit)
 
     def ancestors(self, commit: str) -> dict[str, str]:
         """Return the subjects of a commit and all before it, oldest first."""
-        lines = self.git("log", "--reverse", "--date-order", "--format=%H %s", commit).split("\n")
+        order = ("--reverse", "--date-order", "--no-show-signature")
+        lines = self.git("log", *order, "--format=%H %s", commit, "--").split("\n")
         return dict(line.partition(" ")[::2] for line in lines)
+
+    def line(self, revisions: str, paths: Sequence[str] = ()) -> list[str]:
+        """Return a range's first parents, oldest first. With `paths`, those that touch them."""
+        options = ("--first-parent", "--reverse", "--end-of-options")
+        return self.git("rev-list", *options, revisions, "--", *paths).split()
 
     def extract(self, folders: Sequence[str], commit: str, scratch: Path) -> Path | None:
         """Copy the first of `folders` that is a package at `commit` into `scratch`."""

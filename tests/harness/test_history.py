@@ -9,14 +9,12 @@ from kernelzoo_bench.cli.formats import as_markdown
 from kernelzoo_bench.history import figures, tables
 from kernelzoo_bench.history.journal import SUFFIX, Journal, JournalError
 from kernelzoo_bench.history.records import (
-    NOT_REQUESTED,
     CardState,
     CaseId,
     Conditions,
     Measurement,
     Timing,
 )
-from kernelzoo_bench.site import front_page
 
 CONDITIONS = Conditions("2026-01-01T00:00:00+00:00", "A GPU", "A CPU", {}, card=CardState())
 
@@ -91,14 +89,3 @@ def test_the_stored_history_opens_whole(path):
     assert contents.conditions.device == results.params["device"]
     suites = {name.rpartition(".")[0] for name in results.get_all_result_keys()}
     assert {table.title for table in tables.tables(list(contents.cases.values()))} == suites
-
-
-def test_a_case_that_was_not_requested_keeps_its_last_figures_on_the_front_page(tmp_path):
-    old = measured(ours=2, eager=9)
-    commits = []
-    for name, case in [("new", Measurement(old.case, "skipped", NOT_REQUESTED)), ("old", old)]:
-        journal = Journal(tmp_path / name)
-        journal.add_run(CONDITIONS)
-        journal.add_case(case)
-        commits.append(front_page.MeasuredCommit("card", "env", name, "A subject", journal))
-    assert "Last measured at commit old." in front_page.render("toy", commits)

@@ -23,10 +23,8 @@ SIGNATURES = {
     "asv.environment:Environment._set_commit_hash": "self commit_hash",
     "asv.machine:Machine.load": "interactive force_interactive _path machine_name",
     "asv.plugins.git:Git._run_git": "self args",
-    "asv.plugins.regressions:Regressions.publish": "conf repo benchmarks graphs revisions",
-    "asv.plugins.regressions:Regressions._process_regression": (
-        "regressions revision_to_hash repo all_params graph_data graph"
-    ),
+    "asv.graph:Graph.__init__": "self benchmark_name params",
+    "asv.publishing:OutputPublisher.publish": "conf repo benchmarks graphs revisions",
     "asv.results:Results.load_data": "self result_dir",
     "asv.util:write_json": "path data",
 }

@@ -1,48 +1,37 @@
-import json
 import re
 
+from ..site.sites import Site, made_up, slower_from
 from ..toys import DOUBLE, Project
 
 
 def test_only_a_falling_speedup_is_a_regression(plain):
     commits = [plain.commit(speedup=speedup) for speedup in [2] * 3 + [4] * 3 + [3] * 3]
-    plain.asv("run", "ALL")
+    plain.asv("run", "ALL", "-b", "speedup")
     plain.asv("publish")
-    site = plain.root / "html"
-    ((name, *_, last, best, jumps),) = json.loads((site / "regressions.json").read_text())[
-        "regressions"
-    ]
+    site = Site.at(plain.root / "html")
+    ((name, *_, last, best, jumps),) = site.json("regressions.json")["regressions"]
     assert (name, round(last), round(best), len(jumps)) == ("bench.track_speedup", 3, 4, 1)
-    feed = (site / "regressions.xml").read_text()
-    assert commits[6][:8] in feed
-    assert commits[3][:8] not in feed
+    assert [entry[:8] for entry in site.feed()] == [commits[6][:8]]
+    plain.asv("publish", f"{commits[0]}..{commits[5]}")
+    assert (len(site.json("index.json")["revision_to_hash"]), site.feed()) == (5, [])
 
 
-def test_the_front_page_shows_a_feature_branch_and_keeps_text_as_text(kernels):
-    kernels.commit(DOUBLE)
-    kernels.git("checkout", "-b", "feature")
-    commit = kernels.commit(DOUBLE, subject="<script>alert(1)</script> & more")
-    kernels.asv("run", "HEAD", "-b", "track_latency")
-    kernels.asv("publish")
-    page = (kernels.root / "html/index.html").read_text()
-    assert commit[:8] in page
-    assert "&lt;script&gt;alert(1)&lt;/script&gt; &amp; more" in page
-    assert "No GPU" in page
-    assert "Skipped: toy has no triple" in page
-    assert "http" not in page
-    assert (kernels.root / "html/asv.html").exists()
-    assert list(kernels.root.glob("html/graphs/*/branch-feature/**/*track_latency.json"))
-
-
-def test_a_partial_run_hides_no_suite_from_the_front_page(kernels):
+def test_the_site_shows_a_feature_branch_and_what_an_earlier_run_measured(kernels):
     older = kernels.commit(DOUBLE)
     kernels.asv("run", "HEAD", "-b", "Triple.track_latency")
-    kernels.commit(DOUBLE + "\n# Changed.\n")
+    kernels.git("checkout", "-b", "feature")
+    commit = kernels.commit(DOUBLE + "\n# Changed.\n", subject="<script>alert(1)</script> & more")
     kernels.asv("run", "HEAD", "-b", "Double.track_latency")
     kernels.asv("publish")
-    page = (kernels.root / "html/index.html").read_text()
-    assert "Skipped: toy has no triple" in page
-    assert re.findall(r"Last measured at commit (\w+)", page) == [older[:8]]
+    site = Site.at(kernels.root / "html")
+    assert f"feature at {commit[:8]} <script>alert(1)</script> & more" in site.text()
+    assert "No GPU" in site.text()
+    assert "Skipped: toy has no triple" in site.text("ops/bench.Triple.html")
+    assert set(re.findall(r"figures, from (\w+)", site.text("ops/bench.Triple.html"))) == {
+        older[:8]
+    }
+    assert (site.path / "asv.html").exists()
+    assert list(site.path.glob("graphs/*/branch-feature/**/*track_latency.json"))
 
 
 def test_a_failure_leaves_the_old_site(plain):
@@ -67,28 +56,24 @@ def test_a_folder_of_other_files_is_not_replaced(plain):
     assert (plain.root / "src/toy/__init__.py").exists()
 
 
-def test_the_feed_discounts_the_hosts_clock_as_compare_does(tmp_path):
-    benchmarks = """
-        import toy
-
-        def track_device_time(): return 1.2 if toy.COST > 1 else 1
-        def track_wait(): return 1.4 if toy.COST > 1 else 1
-        def track_host_time(): return toy.COST
-        def track_host_ratio(): return toy.COST / toy.BASELINE
-
-        track_wait.host_clock = track_host_time.host_clock = track_host_ratio.host_clock = True
-        track_host_time.witness = "track_host_ratio"
-    """
-    project = Project(tmp_path, benchmarks)
-
-    def reported_after(cost, baseline):
-        for _ in range(2):
-            project.commit(f"BASELINE = {baseline}", cost=cost)
-        project.asv("run", "NEW")
-        project.asv("publish")
-        feed = (project.root / "html/regressions.xml").read_text()
-        return set(re.findall(r"% bench.track_(\w+)</title>", feed))
-
-    assert reported_after(cost=1, baseline=1) == set()
-    assert reported_after(cost=2, baseline=2) == {"device_time"}
-    assert reported_after(cost=4, baseline=2) == {"device_time", "host_ratio"}
+def test_the_classic_views_get_the_data_that_stock_asv_gives_them(tmp_path):
+    project = Project(tmp_path)
+    history = made_up(project.root, 8).measure(range(8), slower_from(4), journals=False)
+    for file in project.result_files():
+        fields = '{"requirements": {}, "python": "3", '
+        file.write_text(file.read_text().replace("{", fields, 1))
+    project.asv("publish", "-o", "ours")
+    project.configure(plugins=[], environment_type="virtualenv")
+    project.asv("publish", "-o", "stock")
+    ours, stock = (Site.at(history.root / name) for name in ("ours", "stock"))
+    graphs = [path.relative_to(stock.path) for path in stock.path.glob("graphs/**/*time_call.json")]
+    assert len(graphs) == 2
+    assert [ours.json(path) for path in graphs] == [stock.json(path) for path in graphs]
+    assert ours.json("index.json").keys() == stock.json("index.json").keys()
+    for key in ("revision_to_hash", "revision_to_date", "params", "graph_param_list", "pages"):
+        assert ours.json("index.json")[key] == stock.json("index.json")[key]
+    rows = [site.json("regressions.json")["regressions"] for site in (ours, stock)]
+    brief = [
+        [(name, path, at, jump[:2]) for name, path, _, at, _, _, (jump,) in own] for own in rows
+    ]
+    assert brief[0] == brief[1] != []

@@ -56,3 +56,13 @@ def test_ligers_public_history():
     assert history.alarms(many, 0) <= 2
     assert history.alarms(many, 0.1) >= 105
     assert history.alarms(many, 0.3) >= 120
+
+
+def test_a_short_series_can_hold_two_steps_but_spikes_are_none():
+    assert [step.index for step in noisy_steps([2, 2, 2, 4, 4, 4, 3, 3, 3], 0.02)] == [3, 6]
+    assert noisy_steps([2, 2, 2, 4, 2, 2, 3, 2, 2], 0.02) == []
+
+
+def test_a_step_at_the_edge_of_a_window_is_found_once():
+    values = [1 + 0.001 * (n % 7) + 0.1 * (n >= 1000) + 0.1 * (n >= 2001) for n in range(2500)]
+    assert [step.index for step in noisy_steps(values, 0.02)] == [1000, 2001]

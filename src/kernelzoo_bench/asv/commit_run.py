@@ -154,6 +154,7 @@ def _supervisor(benchmark_dir: str, env: Any) -> Supervisor:
     environ = os.environ | env.env_vars
     if isinstance(env, Layered):
         environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
+        environ |= env.package_variables
     package = getattr(env, "package", env._project.replace("-", "_"))
     return Supervisor(Path(benchmark_dir), package=package, python=python, environ=environ)
 

@@ -37,7 +37,9 @@ def load_checked(stock_load: Callable[[str | None], Any], path: str | None) -> A
             raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
         except ValueError as error:
             raise UserError(f"{file}: {str(error).replace('<string>:', 'line ')}") from None
-    return stock_load(path)
+    conf = stock_load(path)
+    conf.file = str(file.resolve())
+    return conf
 
 
 def _check(settings: object) -> None:

@@ -18,7 +18,7 @@ from asv.console import log
 from asv.environment import Environment, EnvironmentUnavailable
 from asv.runner import BENCHMARK_RUN_SCRIPT
 
-from ..measure.host import folder_digest, installed_version, uses_triton
+from ..measure.host import folder_digest, installed_version, own_extensions, uses_triton
 from ..revisions import GitError, Repository, empty_package, markers
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -49,6 +49,7 @@ class Layered(Environment):  # type: ignore[misc]
         self.package_digest: str | None = None
         """A hash of the package as git holds it, for the worker's import to be checked against."""
         self.uses_triton = False
+        self.package_variables: dict[str, str] = {}
 
     @property
     def installed_commit_hash(self) -> None:
@@ -100,11 +101,15 @@ class Layered(Environment):  # type: ignore[misc]
             self.uses_triton = uses_triton(source)
             shutil.rmtree(target, ignore_errors=True)
             source.rename(target)
+        extensions = Path(self._path, "extensions")
+        shutil.rmtree(extensions, ignore_errors=True)
+        self.package_variables = own_extensions(target, extensions)
         self._set_commit_hash(commit_hash)
 
     def run(self, args: list[str], **options: Any) -> Any:
         if args[0] == BENCHMARK_RUN_SCRIPT:
             args = ["-P", "-m", "kernelzoo_bench.asv.tethered", str(os.getpid()), *args]
+        options["env"] = {**options.get("env", os.environ), **self.package_variables}
         return self.run_executable("python", args, **options)
 
 

@@ -6,10 +6,10 @@ registers the `layered` environment type.
 
 from functools import cache
 
-from . import compare, environment, find, machine, publish, regressions, run, storage  # noqa: F401
+from . import compare, environment, find, machine, publish, run, storage  # noqa: F401
 
 
 @cache
 def setup() -> None:
-    for part in (storage, machine, run, find, compare, publish, regressions):
+    for part in (storage, machine, run, find, compare, publish):
         part.install()

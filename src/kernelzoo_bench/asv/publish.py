@@ -1,79 +1,77 @@
-"""`asv publish`: built aside and swapped in, with a front page."""
+"""`asv publish`, and the same for `kernelzoo site` and `kernelzoo watch`."""
 
-import shutil
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asv import util
 from asv.commands.publish import Publish
+from asv.console import log
 from asv.repo import get_repo
-from asv.results import iter_results
 
-from ..history.journal import Journal
-from ..site.front_page import CLASSIC_PAGE, MeasuredCommit, render
-from . import branches, storage
-from .patching import replaced, wrap_classmethod
+from ..history.markup import plain
+from ..revisions import GitError
+from ..site.folder import SiteError, replacing
+from .patching import wrap_classmethod
+
+if TYPE_CHECKING:
+    from ..site.source import Source
+    from ..site.views import View
+
+
+@dataclass(frozen=True)
+class Published:
+    views: list["View"]
+    notes: list[str]
 
 
 def install() -> None:
     wrap_classmethod(Publish, "run", _publish)
 
 
-def _publish(stock: Callable[..., Any], conf: Any, **options: Any) -> None:
-    site = Path(conf.html_dir).resolve()
-    new, old = site.with_name(f".{site.name}.new"), site.with_name(f".{site.name}.old")
-    with storage.exclusive(conf, "publish"):
-        if old.exists() and not site.exists():  # An earlier swap was killed half way.
-            old.rename(site)
-        _check_replaceable(site)
-        conf.branches = branches.followed(conf)
-        try:
-            with replaced(conf, "html_dir", str(new)):
-                stock(conf, **options)
-            (new / "index.html").rename(new / CLASSIC_PAGE)
-            page = render(conf.project, _measured_commits(conf, options.get("range_spec")))
-            (new / "index.html").write_text(page, encoding="utf-8")
-            shutil.rmtree(old, ignore_errors=True)
-            if site.exists():
-                site.rename(old)
-            new.rename(site)
-            shutil.rmtree(old, ignore_errors=True)
-        finally:
-            shutil.rmtree(new, ignore_errors=True)
+def publish(source: "Source", site: Path, conf: Any = None, repo: Any = None) -> Published:
+    """Raises `SiteError`, and then leaves the old site."""
+    # These bring SciPy, which no other asv command should wait for.
+    from ..site.pages import write_pages
+    from ..site.source import load
+    from ..site.views import views_of
+    from .classic import write_classic
+
+    try:
+        with replacing(site, source.results_dir) as folder:
+            loaded = load(source)
+            if loaded.results.skipped and not loaded.results.results:
+                raise SiteError("\n".join(["No result could be read.", *loaded.notes]))
+            views = views_of(loaded.tracks, source)
+            write_classic(loaded, views, folder, conf, repo)
+            write_pages(loaded, views, folder)
+    except (OSError, GitError) as error:
+        raise SiteError(f"Could not publish {site}: {error}") from None
+    return Published(views, loaded.notes)
 
 
-def _check_replaceable(site: Path) -> None:
-    if (
-        site.exists()
-        and not (site / "index.html").exists()
-        and (site.is_file() or any(site.iterdir()))
-    ):
-        raise util.UserError(
-            f"{site} is not a published site, and publishing would replace it. "
-            "Name a new or empty folder."
-        )
+def _publish(
+    stock: Callable[..., Any], conf: Any, range_spec: Any = None, pull: bool = True
+) -> None:
+    from .project import ProjectError, project_of
+    from .sources import source_of
 
-
-def _measured_commits(conf: Any, range_spec: str | None) -> list[MeasuredCommit]:
-    """Return every result on a followed branch, newest first."""
     repo = get_repo(conf)
-    followed = repo.get_new_branch_commits(conf.branches, [])
-    wanted = set(followed if range_spec is None else repo.get_hashes_from_range(range_spec))
-    results = [r for r in iter_results(conf.results_dir) if r.commit_hash in wanted]
-    order = repo.get_revisions(wanted)
-    results.sort(key=lambda result: -order[result.commit_hash])
-    subjects = dict(
-        line.partition(" ")[::2]
-        for line in repo._run_git(["log", "--all", "--format=%H %s"]).split("\n")
-    )
-    return [
-        MeasuredCommit(
-            machine=result.params["machine"],
-            environment=result.env_name,
-            commit=result.commit_hash,
-            subject=subjects.get(result.commit_hash, ""),
-            journal=Journal.beside(Path(conf.results_dir, result._filename)),
-        )
-        for result in results
-    ]
+    if repo.dvcs != "git":
+        stock(conf, range_spec, pull)
+        return
+    if pull:
+        repo.pull()
+    try:
+        source = source_of(project_of(conf, Path(getattr(conf, "file", "asv.conf.json")).resolve()))
+        if range_spec is not None:
+            listed = isinstance(range_spec, list)
+            wanted = set(range_spec if listed else repo.get_hashes_from_range(range_spec))
+            source = replace(source, wanted=wanted.__contains__)
+        published = publish(source, Path(conf.html_dir), conf, repo)
+    except (SiteError, ProjectError) as error:
+        raise util.UserError(plain(str(error))) from None
+    for note in published.notes:
+        log.warning(plain(note))
+    log.info(f"Published {Path(conf.html_dir, 'index.html')}")

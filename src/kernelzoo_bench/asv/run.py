@@ -16,6 +16,7 @@ from asv.results import iter_results_for_machine
 from ..history.journal import Journal
 from . import branches, storage
 from .commit_run import CommitRunner
+from .environment import package_dirs
 from .machine import machine_name
 from .patching import replaced, wrap_classmethod
 
@@ -34,7 +35,9 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
     environments = list(get_environments(conf, options.get("env_spec"), verbose=False))
     no_commit = is_existing_only(environments)
     unsaved = bool(no_commit or options.get("quick") or options.get("dry_run"))
-    runner = CommitRunner(conf, only_missing=range_spec in (None, "NEW"))
+    runner = CommitRunner(
+        conf, only_missing=options.pop("only_missing", range_spec in (None, "NEW"))
+    )
     with storage.exclusive(conf):
         if not no_commit:
             conf.branches = branches.followed(conf)
@@ -65,8 +68,9 @@ def _tips(conf: Any) -> list[str]:
     names = list(conf.branches)
     if repo.dvcs == "git" and repo.is_local_repo(conf.repo):
         names.insert(0, "HEAD")
-        if repo._run_git(["status", "--porcelain", "--untracked-files=no", "--", "src"]).strip():
-            log.warning("Uncommitted changes in src are not measured; `kernelzoo bench` does that.")
+        status = ["status", "--porcelain", "--untracked-files=no", "--", *package_dirs(conf)]
+        if repo._run_git(status).strip():
+            log.warning("Uncommitted changes are not measured; `kernelzoo bench` does that.")
     return list(dict.fromkeys(map(repo.get_hash_from_name, names)))
 
 

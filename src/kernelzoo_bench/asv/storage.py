@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ def install() -> None:
 
 
 def _write_json(path: str, *args: Any, **options: Any) -> None:
-    unfinished = Path(path).with_name(f".{os.getpid()}.tmp")
+    unfinished = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")  # Nodes share process ids.
     try:
         _stock_write_json(unfinished, *args, **options)
         unfinished.replace(path)

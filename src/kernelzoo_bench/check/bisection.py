@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..history.findings import Finding
 from ..history.judgements import Comparison
 from ..history.records import CaseId
 from ..history.report import Report
@@ -34,9 +35,21 @@ def bisect(
     if overall.exit_code != 1:
         return Bisection(overall, [])
     # Other findings may have other culprits, so the search follows the gravest alone.
+    return follow(check, good, commits, overall, overall.findings[0], say)
+
+
+def follow(
+    check: Check,
+    good: str,
+    commits: list[str],
+    overall: Report,
+    finding: Finding,
+    say: Callable[[str], None],
+) -> Bisection:
+    """Find the commit behind one finding of `overall`."""
     by_name = {str(comparison.case): comparison for comparison in overall.comparisons}
-    targets = [by_name[name] for name in overall.findings[0].cases[:_FOLLOWED_CASES]]
-    figures, followed = overall.findings[0].figures, [target.case for target in targets]
+    targets = [by_name[name] for name in finding.cases[:_FOLLOWED_CASES]]
+    figures, followed = finding.figures, [target.case for target in targets]
     line, low, high, unclear = [good, *commits], 0, len(commits), set[int]()
     last_step = overall
     while untried := [place for place in range(low + 1, high) if place not in unclear]:

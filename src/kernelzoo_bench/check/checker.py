@@ -5,14 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import json5
-
 from ..asv.project import Project
 from ..history import units
 from ..history.policy import Policy
 from ..history.records import CaseId
 from ..history.report import Report
-from ..revisions import GitError
 from .crew import Crew
 from .roles import Brief
 from .sampling import check
@@ -59,12 +56,7 @@ class Checker:
 
     def _policy_after(self, base: str) -> tuple[Policy, list[str]]:
         """An acceptance that base has already was for an earlier change, and excuses no other."""
-        repository, config = self.project.repository, self.project.config_file
-        try:
-            text = repository.git("show", f"{base}:./{config.relative_to(repository.path)}")
-            spent = Policy.from_settings(json5.loads(text).get("check", {})).accept
-        except (GitError, ValueError, AttributeError):
-            return self.policy, []
+        spent = self.project.accepted_at(base)
         fresh = tuple(entry for entry in self.policy.accept if entry not in spent)
         stale = units.counted(len(self.policy.accept) - len(fresh), "acceptance")
         note = f"Ignored: {stale} that base's config has already, and that can be removed."

@@ -46,6 +46,10 @@ def preload(modules: Sequence[str]) -> None:
         multiprocessing.forkserver.ensure_running()
 
 
+def preload_roles(compiles: bool) -> None:
+    preload([f"{__package__}.{module}" for module in ("roles", *["warm"] * compiles)])
+
+
 class Remote:
     """`ask` and `answer` are separate, so that several processes can work at once."""
 

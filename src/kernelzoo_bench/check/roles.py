@@ -1,6 +1,7 @@
 """What runs inside a check's processes. Each imports one side's package and has one job."""
 
 import gc
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,8 @@ class Brief:
         gc.freeze()  # A collection would copy every page that the fork shares.
         name = self.side.package.name
         sys.path.insert(0, str(self.side.package.parent))
+        extensions = self.side.package.parent.with_suffix(".extensions")
+        os.environ.update(host.own_extensions(self.side.package, extensions))
         suites = load_suites(self.benchmark_dir)
         if host.package_digest(name) != self.side.digest:
             raise ImportError(

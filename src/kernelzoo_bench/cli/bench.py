@@ -13,7 +13,7 @@ from .errors import UsageError
 from .formats import FORMATS
 from .outputs import say
 
-SUMMARY = "Measure the installed package against eager PyTorch and its peers."
+SUMMARY = "Measure the working tree, or the installed package, against eager PyTorch and its peers."
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:

@@ -34,8 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         if good == bad or good not in repository.ancestors(bad):
             raise UsageError(f"GOOD, {good[:8]}, is not among the commits before BAD, {bad[:8]}")
         # A commit that leaves the package alone cannot change a figure.
-        changing = ("--first-parent", "--reverse", f"{good}..{bad}", "--")
-        commits = repository.git("rev-list", *changing, *checker.project.package_dirs).split()
+        commits = repository.line(f"{good}..{bad}", checker.project.package_dirs)
         found = bisect(checker, good, commits or [bad], cases, checker.say)
         conclusion = _conclusion(found, repository)
     outputs.write(arguments, lambda kind: _render(kind, found, conclusion))

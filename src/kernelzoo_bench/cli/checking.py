@@ -2,16 +2,13 @@
 
 import argparse
 import signal
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..history.markup import plain
 from ..history.policy import Policy
 from ..history.records import CaseId
-from ..measure.host import uses_triton
 from ..revisions import GitError
 from . import outputs, selection
 from .errors import UsageError
@@ -51,7 +48,7 @@ def prepared(
 ) -> Iterator[tuple["Checker", list[CaseId]]]:
     from ..check import remote
 
-    started = time.monotonic()
+    say = outputs.timed_sayer()
     outputs.check_files(arguments)
     project, policy = load(arguments.config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the copies are removed.
@@ -60,14 +57,10 @@ def prepared(
             if revision is not None:
                 project.repository.commit(revision)
         # The processes' imports run beside this one's.
-        compiles = any(uses_triton(project.repository.path / d) for d in project.package_dirs)
-        remote.preload([f"kernelzoo_bench.check.{m}" for m in ("roles", *["warm"] * compiles)])
+        remote.preload_roles(project.uses_triton)
         arguments.benchmarks = arguments.benchmarks or project.benchmark_dir
         chosen = selection.select(arguments)
         from ..check.checker import Checker
-
-        def say(text: str) -> None:
-            outputs.say(f"[{time.monotonic() - started:3.0f} s] {plain(text)}")
 
         say_output = say if arguments.verbose else lambda output: None
         timeouts, any_size = chosen.timeout_seconds, chosen.own_sizes

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ..history.journal import JournalError
 from ..history.policy import Policy
 from ..history.results import Result, Results, ResultsError, read_results
 from ..revisions import GitError, Repository
@@ -51,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         results = read_results(folder, order)
         history = find_changes(results, policy, wanted, arguments.all)
-    except (ResultsError, JournalError) as error:
+    except ResultsError as error:
         raise UsageError(str(error)) from None
     if arguments.since:
         is_later = _after(arguments.since, results, repository, subjects)

@@ -69,7 +69,7 @@ def as_markdown(story: Story) -> str:
 
 def as_json(story: Story) -> str:
     changes = [
-        vars(change)
+        {name: value for name, value in vars(change).items() if name != "series"}
         | {
             "machine": change.first_after.machine,
             "environment": change.first_after.environment,

@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import bench, bisect, build, check, history, profile
+from . import backfill, bench, bisect, build, check, history, init, profile, site, watch
 from .errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (bench, profile, check, bisect, history, build):
+    for command in (bench, profile, check, bisect, history, site, watch, backfill, init, build):
         name = command.__name__.rpartition(".")[2]
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))

@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ..history.markup import plain
 from .errors import UsageError
 
 _FILE_FORMATS = ("markdown", "json")
@@ -12,6 +14,11 @@ _FILE_FORMATS = ("markdown", "json")
 
 def say(*texts: object, sep: str = " ", end: str = "\n") -> None:
     print(*texts, sep=sep, end=end, file=sys.stderr, flush=True)
+
+
+def timed_sayer() -> Callable[[str], None]:
+    started = time.monotonic()
+    return lambda text: say(f"[{time.monotonic() - started:3.0f} s] {plain(text)}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,9 @@ import argparse
 import ast
 import importlib.util
 import itertools
+import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from ..history.records import CaseId, Param
 from .errors import UsageError
 
 if TYPE_CHECKING:
+    from ..asv.project import Project
     from ..suites import Suite
 
 _DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -59,7 +62,7 @@ def add_case_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> 
         "--benchmarks",
         metavar="DIR",
         type=Path,
-        help="the folder of cases (default: ./benchmarks beside an asv.conf.json, or kernelzoo's)",
+        help="the folder of cases (default: that of ./asv.conf.json, or kernelzoo's)",
     )
     if not builds:
         return
@@ -138,7 +141,13 @@ def select_one_suite(arguments: argparse.Namespace, text: str) -> tuple["Suite",
 
 
 def _load(arguments: argparse.Namespace) -> tuple[Path, dict[str, "Suite"]]:
-    folder = arguments.benchmarks or _default_folder()
+    project = _project(arguments)
+    folder = arguments.benchmarks or _default_folder(project)
+    if project and project.import_path and str(project.import_path) not in sys.path:
+        # Here and in every process that measures, so that the package need not be installed.
+        sys.path.insert(0, str(project.import_path))
+        paths = [str(project.import_path), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     from ..suites import load_suites  # Imports torch, which `--help` should not wait for.
 
     try:
@@ -165,9 +174,21 @@ def _check_known(given: dict[str, list[str]], cases: list[CaseId]) -> None:
             raise UsageError(f"no selected case has a parameter {name!r}; they have {known}")
 
 
-def _default_folder() -> Path:
-    if Path("asv.conf.json").exists() and Path("benchmarks").is_dir():
-        return Path("benchmarks")
+def _project(arguments: argparse.Namespace) -> "Project | None":
+    config = getattr(arguments, "config", None)
+    if not (config or Path("asv.conf.json").exists()):
+        return None
+    from ..asv.project import ProjectError, load_project
+
+    try:
+        return load_project(config)
+    except ProjectError as error:
+        raise UsageError(str(error)) from None
+
+
+def _default_folder(project: "Project | None") -> Path:
+    if project and project.benchmark_dir.is_dir():
+        return project.benchmark_dir
     checkout = Path(__file__).parents[3] / "benchmarks"
     if (checkout.parent / "asv.conf.json").exists():
         return checkout

@@ -2,24 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from statistics import median
-from typing import Any, Literal
+from typing import Literal
 
 from . import causes, findings
 from .causes import Cause
-from .judgements import FP32_ROUNDING
-from .policy import COMPILED_CODE, LATENCIES, TRACKED, Policy, latency_figure
+from .policy import COMPILED_CODE, LATENCIES, Policy
+from .readings import Reading, is_derived
 from .records import EAGER, is_cpu
-from .results import Result, Results, Series, SeriesId
-from .steps import LEAST_POINTS, Step, exact_steps, noisy_steps
+from .results import Result, Results, SeriesId
+from .steps import Step
 from .traces import Trace
 
 Outcome = Literal["slower", "faster", "recovered", "environment", "failing"]
 
-_EXACT_FLOORS = {"peak_memory": 0.0, "error": FP32_ROUNDING}
 _NEAREST_POINTS = 5
 _LIBRARIES = ("torch", "triton", "cuda")
 
@@ -41,6 +40,8 @@ class Change:
     ratio: float | None = None
     noise: float | None = None
     causes: tuple[Cause, ...] = ()
+    series: SeriesId | None = None
+    """None for compiled code."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class History:
     changes: list[Change]
     judged: int
     too_short: int
+    readings: dict[SeriesId, Reading] = field(default_factory=dict)
 
 
 def find_changes(
@@ -58,143 +60,121 @@ def find_changes(
 ) -> History:
     """`wanted` takes a case's or a benchmark's name. `derived` adds speedups and the like."""
     changes: list[Change] = []
-    lengths = []
+    readings = {}
     for key, series in results.series.items():
         traits = results.benchmarks.get(key.benchmark, {})
         chosen = wanted(key.name) or (traits.get("kernel_case") and wanted(key.case))
-        if chosen and (derived or not _is_derived(key, traits)):
-            reading = _Reading(key, series, traits)
-            lengths.append(reading.long_enough)
-            changes += [*reading.steps(policy), *reading.failure()]
+        if chosen and (derived or not is_derived(key, traits)):
+            reading = readings[key] = Reading(key, series, traits, policy)
+            changes += [*_steps(reading), *_failure(reading)]
     lines = defaultdict(list)
     for result in results.results:
         if is_cpu(result.params.get("device")):
             lines[result.machine, result.environment].append(result)
     for line in lines.values():
         changes += _compiled_code(line, wanted)
-    return History(changes, sum(lengths), len(lengths) - sum(lengths))
+    judged = sum(reading.long_enough for reading in readings.values())
+    return History(changes, judged, len(readings) - judged, readings)
 
 
-def _is_derived(key: SeriesId, traits: Mapping[str, Any]) -> bool:
-    return bool(traits.get("kernel_case")) and key.benchmark.rpartition(".")[2] not in TRACKED
-
-
-class _Reading:
-    """One series, with what its benchmark's traits say about how to read it."""
-
-    def __init__(self, key: SeriesId, series: Series, traits: Mapping[str, Any]) -> None:
-        self._key, self._series, self._traits = key, series, traits
-        self._of_a_case = bool(traits.get("kernel_case")) and not _is_derived(key, traits)
-        self._subject = key.case if self._of_a_case else key.name
-        on_cpu = is_cpu(next(iter(series)).params.get("device"))
-        self._figure = TRACKED[key.benchmark.rpartition(".")[2]] if self._of_a_case else "value"
-        if self._figure == "device_time":
-            self._figure = latency_figure(on_cpu, wall_clock="witness" in traits)
-        elif self._figure == "value" and traits.get("unit") == "seconds":
-            self._figure = "time"
-        self._points = {result: value for result, value in series.items() if value is not None}
-        values = list(self._points.values())
-        # Logarithms need positive figures, and a count that touches zero is not a timing anyway.
-        self._exact = self._figure in _EXACT_FLOORS or min(values, default=1) <= 0
-        self.long_enough = len(values) >= (2 if self._exact else LEAST_POINTS)
-
-    def steps(self, policy: Policy) -> Iterator[Change]:
-        usual = "host_cost" if self._traits.get("host_clock") else "device_time"
-        threshold = policy.thresholds.get(self._figure, policy.thresholds[usual])
-        results, values = list(self._points), list(self._points.values())
-        if self._exact:
-            steps = exact_steps(values, threshold, _EXACT_FLOORS.get(self._figure, -math.inf))
-        else:
-            steps = noisy_steps(values, threshold)
-        sign = -1 if self._traits.get("higher_is_better") else 1
-        for number, step in enumerate(steps):
-            before, after = results[step.start : step.index], results[step.index : step.end]
-            outside, own = self._causes(step, before, after)
-            outcome: Outcome = "slower" if sign * (step.after - step.before) > 0 else "faster"
-            halfway = (step.before + step.after) / 2
-            if outside:
-                outcome = "environment"
-            elif outcome == "slower" and any(
-                sign * (s.after - halfway) < 0 for s in steps[number:]
-            ):
-                outcome = "recovered"
-            yield Change(
-                self._subject,
-                self._figure,
-                outcome,
-                before[-1],
-                after[0],
-                newest=not self._exact and step.index == len(values) - 1,
-                before=step.before,
-                after=step.after,
-                ratio=step.ratio if min(step.before, step.after) >= 0 else None,
-                noise=step.noise,
-                causes=(*outside, *own),
-            )
-
-    def failure(self) -> Iterator[Change]:
-        """Only one that still holds is reported, and once for a case's several benchmarks."""
-        results = list(self._series)
-        repeated = self._traits.get("kernel_case") and self._figure not in LATENCIES
-        if self._points and self._series[results[-1]] is None and not repeated:
-            last_good = results.index(next(reversed(self._points)))
-            measurement = results[last_good + 1].journal.cases.get(self._key.case)
-            why = (findings.failure(measurement.reason),) if measurement else ()
-            last, first = results[last_good : last_good + 2]
-            yield Change(self._subject, "", "failing", last, first, causes=why)
-
-    def _causes(
-        self, step: Step, before: list[Result], after: list[Result]
-    ) -> tuple[list[Cause], list[Cause]]:
-        """Return what points to the environment, and what changed in the code."""
-        before, after = before[-_NEAREST_POINTS:], after[:_NEAREST_POINTS]
-        moved = self._baseline_moved(step, before, after)
-        traces = [result.journal.traces.get(self._key.case) for result in (before[-1], after[0])]
-        found = causes.explain(
-            self._figure, *traces, before=step.before, after=step.after, baseline_moved=moved
+def _steps(reading: Reading) -> Iterator[Change]:
+    results, steps, sign = list(reading.points), reading.levels.steps, reading.sign
+    # The best level from each step on.
+    best = [*accumulate((sign * step.after for step in reversed(steps)), min)][::-1]
+    for step, best_since in zip(steps, best, strict=True):
+        before = results[max(step.start, step.index - _NEAREST_POINTS) : step.index]
+        after = results[step.index : min(step.end, step.index + _NEAREST_POINTS)]
+        outside, own = _causes(reading, step, before, after)
+        outcome: Outcome = "slower" if sign * (step.after - step.before) > 0 else "faster"
+        if outside:
+            outcome = "environment"
+        elif outcome == "slower" and best_since < sign * (step.before + step.after) / 2:
+            outcome = "recovered"
+        yield Change(
+            reading.subject,
+            reading.figure,
+            outcome,
+            before[-1],
+            after[0],
+            newest=not reading.exact and step.index == len(results) - 1,
+            before=step.before,
+            after=step.after,
+            ratio=step.ratio if min(step.before, step.after) >= 0 else None,
+            noise=step.noise,
+            causes=(*outside, *own),
+            series=reading.key,
         )
-        outside = [*self._new_conditions(before, after[0])]
-        if moved:
-            outside += [c for c in found if c.kind == "machine"] or [causes.MACHINE]
-        guesses = ("machine", "same", "host") if outside else ()
-        return outside, [cause for cause in found if cause.kind not in guesses]
 
-    def _baseline_moved(self, step: Step, before: list[Result], after: list[Result]) -> bool | None:
-        sides = [
-            [b for result in side if (b := self._baseline(result))] for side in (before, after)
-        ]
-        if self._exact or not all(sides):
-            return None
-        return math.log(median(sides[1]) / median(sides[0])) / math.log(step.ratio) >= 0.5
 
-    def _baseline(self, result: Result) -> float | None:
-        """Return the time of eager PyTorch, or of `Tensor.add_`, from the same rounds."""
-        measurement = result.journal.cases.get(self._key.case) if self._of_a_case else None
-        if measurement is None or EAGER not in measurement.timings:
-            return None
-        samples = measurement.timings[EAGER].latency_seconds
-        samples = measurement.native_call_seconds if self._figure == "host_cost" else samples
-        return median(samples) if samples else None
+def _failure(reading: Reading) -> Iterator[Change]:
+    """Only one that still holds is reported, and once for a case's several benchmarks."""
+    results = list(reading.series)
+    repeated = reading.traits.get("kernel_case") and reading.figure not in LATENCIES
+    if reading.points and reading.series[results[-1]] is None and not repeated:
+        last_good = results.index(next(reversed(reading.points)))
+        last, first = results[last_good : last_good + 2]
+        measurement = first.journal.cases.get(reading.key.case)
+        why = (findings.failure(measurement.reason),) if measurement else ()
+        yield Change(reading.subject, "", "failing", last, first, causes=why, series=reading.key)
 
-    def _new_conditions(self, before: list[Result], first: Result) -> Iterator[Cause]:
-        """What already varied at the old level is part of its noise, and explains no step."""
-        known = [self._conditions(result) for result in before]
-        for name, now in self._conditions(first).items():
-            old = {conditions[name] for conditions in known if name in conditions}
-            if len(old) == 1 and now not in old:
-                yield Cause("environment", name, f"a new {name}: {old.pop()} → {now}")
 
-    def _conditions(self, result: Result) -> dict[str, str]:
-        facts = dict(result.params)
-        if run := result.journal.measured_under.get(self._key.case, result.journal.conditions):
-            facts |= {name: run.versions.get(name) for name in _LIBRARIES}
-            if not self._exact:  # Memory and error are the same on every card of a model.
-                facts |= {"driver": run.driver, "card": run.card_id}
-                facts["power limit"] = run.power_limit_watts
-            if not self._exact and self._figure != "device_time":
-                facts["processor"] = run.processor
-        facts.pop("ram", None)  # It wanders by a few pages from one boot to the next.
-        return {name: str(value) for name, value in facts.items() if value not in (None, "")}
+def _causes(
+    reading: Reading, step: Step, before: list[Result], after: list[Result]
+) -> tuple[list[Cause], list[Cause]]:
+    """Return what points to the environment, and what changed in the code."""
+    moved = _baseline_moved(reading, step, before, after)
+    traces = [result.journal.traces.get(reading.key.case) for result in (before[-1], after[0])]
+    found = causes.explain(
+        reading.figure, *traces, before=step.before, after=step.after, baseline_moved=moved
+    )
+    outside = [*_new_conditions(reading, before, after[0])]
+    if moved:
+        outside += [c for c in found if c.kind == "machine"] or [causes.MACHINE]
+    guesses = ("machine", "same", "host") if outside else ()
+    return outside, [cause for cause in found if cause.kind not in guesses]
+
+
+def _baseline_moved(
+    reading: Reading, step: Step, before: list[Result], after: list[Result]
+) -> bool | None:
+    sides = [
+        [b for result in side if (b := _baseline(reading, result))] for side in (before, after)
+    ]
+    if reading.exact or not all(sides) or step.ratio == 1:
+        return None
+    return math.log(median(sides[1]) / median(sides[0])) / math.log(step.ratio) >= 0.5
+
+
+def _baseline(reading: Reading, result: Result) -> float | None:
+    """Return the time of eager PyTorch, or of `Tensor.add_`, from the same rounds."""
+    measurement = result.journal.cases.get(reading.key.case) if reading.of_a_case else None
+    if measurement is None or EAGER not in measurement.timings:
+        return None
+    samples = measurement.timings[EAGER].latency_seconds
+    samples = measurement.native_call_seconds if reading.figure == "host_cost" else samples
+    return median(samples) if samples else None
+
+
+def _new_conditions(reading: Reading, before: list[Result], first: Result) -> Iterator[Cause]:
+    """What already varied at the old level is part of its noise, and explains no step."""
+    known = [_conditions(reading, result) for result in before]
+    for name, now in _conditions(reading, first).items():
+        old = {conditions[name] for conditions in known if name in conditions}
+        if len(old) == 1 and now not in old:
+            yield Cause("environment", name, f"a new {name}: {old.pop()} → {now}")
+
+
+def _conditions(reading: Reading, result: Result) -> dict[str, str]:
+    facts = dict(result.params)
+    if run := result.journal.measured_under.get(reading.key.case, result.journal.conditions):
+        facts |= {name: run.versions.get(name) for name in _LIBRARIES}
+        if not reading.exact:  # Memory and error are the same on every card of a model.
+            facts |= {"driver": run.driver, "card": run.card_id}
+            facts["power limit"] = run.power_limit_watts
+        if not reading.exact and reading.figure != "device_time":
+            facts["processor"] = run.processor
+    facts.pop("ram", None)  # It wanders by a few pages from one boot to the next.
+    return {name: str(value) for name, value in facts.items() if value not in (None, "")}
 
 
 def _compiled_code(line: list[Result], wanted: Callable[[str], bool]) -> Iterator[Change]:

@@ -1,11 +1,28 @@
 """The figures that are tracked, derived from a measurement. An empty list means there is none."""
 
+from itertools import chain
 from statistics import median
 
-from .records import EAGER, OURS, Conditions, Measurement
+from .records import EAGER, OURS, CardState, Conditions, Measurement
 
 # Any load at all before a run starts is someone else's; a few percent is a desktop's own drawing.
 _BUSY_PERCENT = 5
+
+
+def is_sound(measurement: Measurement) -> bool:
+    """Whether every figure here can be derived from it, as from any that a run wrote."""
+    timings = measurement.timings
+    if measurement.status != "ok" or not {OURS, EAGER} <= timings.keys():
+        return measurement.status != "ok"
+    hosts = [timings[OURS].host_seconds, measurement.native_call_seconds]
+    hosts += [timings[EAGER].host_seconds] * bool(timings[EAGER].host_seconds)
+    latencies = [timing.latency_seconds for timing in timings.values()]
+    paired = all(len({*map(len, own)}) == 1 for own in (hosts, latencies))
+    times = chain(*hosts, *latencies, filter(None, [measurement.floor_seconds]))
+    counts = (measurement.bytes_moved, measurement.flops, measurement.tokens)
+    sizes = chain(counts, (timing.peak_bytes for timing in timings.values()))
+    plausible = all(1e-30 < own < 1e30 for own in times) and all(0 <= own < 1e30 for own in sizes)
+    return paired and bool(latencies[0]) and plausible
 
 
 def latency(measurement: Measurement) -> list[float]:
@@ -63,6 +80,14 @@ def ceiling_share(measurement: Measurement) -> list[float]:
     return [] if floor is None else [100 * floor / seconds for seconds in latency(measurement)]
 
 
+def busy(card: CardState) -> str | None:
+    """Say who else is on a card that we are not using."""
+    if card.other_processes:
+        return f"{card.other_processes} other process(es) are using it"
+    loaded = (card.utilization_percent or 0) > _BUSY_PERCENT
+    return f"it is at {card.utilization_percent}%" if loaded else None
+
+
 def doubts(conditions: Conditions, measurements: list[Measurement]) -> list[str]:
     """Return the reasons to distrust a run's timings."""
     found = []
@@ -71,7 +96,7 @@ def doubts(conditions: Conditions, measurements: list[Measurement]) -> list[str]
     others = max((card.other_processes or 0 for card in [before, *during] if card), default=0)
     if others:
         found.append(f"The card is busy: {others} other process(es) are using it.")
-    elif before and (before.utilization_percent or 0) > _BUSY_PERCENT:
+    elif before and busy(before):
         found.append(f"The card is busy: it was at {before.utilization_percent}% before the run.")
     if throttled := [card.throttling for card in during if card.throttling]:
         reasons = ", ".join(sorted({reason for reasons in throttled for reason in reasons}))

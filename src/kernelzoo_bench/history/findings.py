@@ -9,7 +9,10 @@ from . import causes, units
 from .causes import KINDS, OF_A_KERNEL, Cause
 from .judgements import Comparison
 
-_ORDER = ("wrong", "failing", "slower", "accepted", "environment", "recovered", "faster", "fixed")
+_ORDER = (
+    *("wrong", "failing", "slower", "accepted", "environment", "dismissed"),
+    *("recovered", "faster", "fixed"),
+)
 _MOST_SUITES = 3
 _MOST_CAUSES = 4
 

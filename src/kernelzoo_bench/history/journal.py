@@ -4,21 +4,21 @@ It is JSON Lines and only ever grows, so neither a kill nor a second run can tak
 case. Its name does not end in `.json`, which keeps it out of asv's sight.
 """
 
-import json
-import os
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
+
+from . import lines
+from .lines import FORMAT, JournalError
 from .records import Conditions, Measurement
 from .traces import Trace
 
-FORMAT = 1
+__all__ = ["FORMAT", "SUFFIX", "Contents", "Journal", "JournalError"]
+
 SUFFIX = ".runs.jsonl"
-
-
-class JournalError(Exception):
-    pass
 
 
 @dataclass
@@ -44,53 +44,52 @@ class Journal:
         return cls(result_file.with_name(result_file.name.removesuffix(".json") + SUFFIX))
 
     def add_run(self, conditions: Conditions) -> None:
-        self._append({"run": asdict(conditions)})
+        lines.append(self.path, {"run": asdict(conditions)})
 
     def add_case(self, measurement: Measurement) -> None:
-        self._append({"case": asdict(measurement)})
+        lines.append(self.path, {"case": asdict(measurement)})
 
     def add_trace(self, trace: Trace) -> None:
-        self._append({"trace": asdict(trace)})
+        lines.append(self.path, {"trace": asdict(trace)})
 
     def mark_stored(self, cases: list[str]) -> None:
-        self._append({"stored": cases})
+        lines.append(self.path, {"stored": cases})
 
-    def read(self) -> Contents:
+    def read(self, condensed: bool = False) -> Contents:
+        """`condensed` keeps three of each list of samples, for a long history to fit in memory."""
         contents = Contents()
-        lines = self.path.read_bytes().splitlines() if self.path.exists() else []
-        for number, line in enumerate(lines, 1):
-            try:
-                self._apply(json.loads(line), contents)
-            except (ValueError, KeyError, TypeError, AttributeError):
-                contents.unreadable_lines.append(number)
+        contents.unreadable_lines = lines.replay(self.path, partial(_apply, contents, condensed))
         return contents
 
-    def _apply(self, entry: dict[str, Any], contents: Contents) -> None:
-        if entry["format"] > FORMAT:
-            raise JournalError(
-                f"{self.path} is in format {entry['format']}, and this kernelzoo reads up to "
-                f"{FORMAT}; upgrade kernelzoo"
-            )
-        if "run" in entry:
-            contents.conditions = Conditions.from_json(entry["run"])
-        elif "case" in entry:
-            measurement = Measurement.from_json(entry["case"])
-            contents.cases[str(measurement.case)] = measurement
-            contents.pending.add(str(measurement.case))
-            if contents.conditions:
-                contents.measured_under[str(measurement.case)] = contents.conditions
-        elif "trace" in entry:
-            trace = Trace.from_json(entry["trace"])
-            contents.traces[str(trace.case)] = trace
-        else:
-            contents.pending.difference_update(entry["stored"])
 
-    def _append(self, entry: dict[str, Any]) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        line = json.dumps({"format": FORMAT, **entry}, separators=(",", ":")).encode() + b"\n"
-        with self.path.open("ab+") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # A killed run's torn line must not swallow this one.
-                    line = b"\n" + line
-            file.write(line)
+def _apply(contents: Contents, condensed: bool, entry: dict[str, Any]) -> None:
+    if "run" in entry:
+        contents.conditions = convert(entry["run"], Conditions)
+    elif "case" in entry:
+        measurement = convert(_condense(entry["case"]) if condensed else entry["case"], Measurement)
+        name = str(measurement.case)
+        contents.cases[name] = measurement
+        contents.pending.add(name)
+        if contents.conditions:
+            contents.measured_under[name] = contents.conditions
+    elif "trace" in entry:
+        trace = convert(entry["trace"], Trace)
+        contents.traces[str(trace.case)] = trace
+    else:
+        contents.pending.difference_update(entry["stored"])
+
+
+def _condense(case: dict[str, Any]) -> dict[str, Any]:
+    case["native_call_seconds"] = _quartiles(case.get("native_call_seconds", []))
+    for timing in case["timings"].values():
+        for name in ("latency_seconds", "host_seconds"):
+            timing[name] = _quartiles(timing[name])
+    return case
+
+
+def _quartiles(samples: list[float]) -> list[float]:
+    if not samples:
+        return samples
+    ordered, last = sorted(samples), len(samples) - 1
+    middle = (ordered[last // 2] + ordered[(last + 1) // 2]) / 2
+    return [ordered[last // 4], middle, ordered[last - last // 4]]

@@ -42,16 +42,16 @@ def markdown_list(items: list[str], indent: str = "") -> str:
 
 
 def plain_finding(finding: Finding) -> str:
-    lines = [f"{_label(finding).upper()}  {finding.title}", *_details(finding)]
+    lines = [f"{label(finding).upper()}  {finding.title}", *_details(finding)]
     return "\n    ".join(lines)
 
 
 def markdown_finding(finding: Finding) -> str:
-    title = f"- **{_label(finding).capitalize()}**: {escape(finding.title)}"
+    title = f"- **{label(finding).capitalize()}**: {escape(finding.title)}"
     return f"{title}\n{markdown_list(_details(finding), '  ')}".rstrip()
 
 
-def _label(finding: Finding) -> str:
+def label(finding: Finding) -> str:
     timed = any(figure.endswith(("time", "cost")) for figure in finding.figures)
     words = {} if timed else {"slower": "worse", "faster": "better"}
     return words.get(finding.outcome, finding.outcome)

@@ -1,7 +1,7 @@
 """What a measurement leaves behind."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal
 
 Param = int | float | str | bool
 Status = Literal["ok", "skipped", "wrong", "failed"]
@@ -70,15 +70,6 @@ class Measurement:
     """Whether a GPU's latencies include the host's time, and are not from a graph."""
     tokens: int = 0
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {
-            "case": CaseId(**data["case"]),
-            "timings": {name: Timing(**timing) for name, timing in data["timings"].items()},
-            "card": data["card"] and CardState(**data["card"]),
-        }
-        return cls(**(data | nested))
-
 
 @dataclass(frozen=True)
 class Conditions:
@@ -99,12 +90,7 @@ class Conditions:
     card_id: str | None = None
     """The start of its UUID, which tells two cards of one model apart."""
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {"card": data["card"] and CardState(**data["card"])}
-        return cls(**(data | nested))
 
-
-def is_cpu(device: str | None) -> bool:
+def is_cpu(device: object) -> bool:
     """Read a device name as `Conditions` holds it. Results from stock asv have none."""
-    return device is not None and device.startswith("CPU")
+    return isinstance(device, str) and device.startswith("CPU")

@@ -14,6 +14,7 @@ The constants are tuned on the made-up series of `python -m validation synthetic
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -30,7 +31,7 @@ _PENALTY = 2.0
 _STEP_TAIL = 0.002
 _NEWEST_TAIL = 0.01
 # One process on one card can be this far from the next, in a series that has yet to show it.
-_LONE_CHANGE = 0.05
+LONE_CHANGE = 0.05
 _RECENT = 30
 # The share of the largest deviations that the noise leaves out, and what that takes from a normal
 # distribution's deviation.
@@ -40,6 +41,9 @@ _EFFICIENCY = 0.6
 # A quantile of the differences that hops do not reach, and its value in normal noise of 1.
 _CALM_SHARE, _CALM_SCALE = 0.3, 0.545
 _LEAST_NOISE = 1e-4
+_SHORT, _CLIFF = 17, 20
+# PELT's time grows with the square of a level's length, so it sees this much at once.
+_WINDOW, _WINDOW_MARGIN = 1000, 100
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,36 @@ class Step:
         return self.after / self.before if self.before else math.inf
 
 
+@dataclass(frozen=True)
+class Levels:
+    edges: list[int]
+    """The index at which each level starts, and then the number of points."""
+    values: list[float]
+    noise: float | None
+    """None where the series is too short to tell."""
+
+    @property
+    def steps(self) -> list[Step]:
+        edges, values = self.edges, self.values
+        return [
+            Step(edges[n], edges[n - 1], edges[n + 1], values[n - 1], values[n], self.noise or 0)
+            for n in range(1, len(values))
+        ]
+
+
 def noisy_steps(values: Sequence[float], threshold: float) -> list[Step]:
+    return noisy_levels(values, threshold).steps
+
+
+def exact_steps(values: Sequence[float], threshold: float, floor: float = 0) -> list[Step]:
+    return exact_levels(values, threshold, floor).steps
+
+
+def noisy_levels(values: Sequence[float], threshold: float) -> Levels:
     if len(values) < LEAST_POINTS:
-        return []
+        return Levels([0], [], None)
     logs, least = np.log(values), math.log1p(threshold)
-    lone = max(least, math.log1p(_LONE_CHANGE))
+    lone = max(least, math.log1p(LONE_CHANGE))
     edges, noise = _segments(logs[:-1], least)
     if not _newest_stands_out(logs, edges, noise, lone):
         edges, noise = _segments(logs, least)
@@ -74,43 +103,58 @@ def noisy_steps(values: Sequence[float], threshold: float) -> list[Step]:
             if _newest_stands_out(logs[:-1], *earlier, lone):  # The newest only confirms that one.
                 edges, noise = earlier
         edges.append(len(logs))
-    levels = np.exp(_levels(logs, edges)).tolist()
-    return [
-        Step(edges[n], edges[n - 1], edges[n + 1], levels[n - 1], levels[n], noise)
-        for n in range(1, len(levels))
-    ]
+    return Levels(edges, np.exp(_levels(logs, edges)).tolist(), noise)
 
 
-def exact_steps(values: Sequence[float], threshold: float, floor: float = 0) -> list[Step]:
+def exact_levels(values: Sequence[float], threshold: float, floor: float = 0) -> Levels:
     """For figures without noise, which may be zero. Nothing below `floor` counts."""
-    edges = [0]
+    edges = [0] if values else []
     for index, value in enumerate(values):
-        low, high = sorted(max(v, floor) for v in (values[edges[-1]], value))
+        low, high = sorted((max(values[edges[-1]], floor), max(value, floor)))
         if high > low and high - low >= abs(low) * threshold:
             edges.append(index)
-    return [
-        Step(index, start, end, values[start], values[index], 0)
-        for start, index, end in zip(edges, edges[1:], [*edges[2:], len(values)], strict=False)
-    ]
+    return Levels([*edges, len(values)], [values[edge] for edge in edges], 0)
 
 
 def _segments(logs: Values, least: float) -> tuple[list[int], float]:
     """Return the edges of the levels, with both ends, and the noise of a point."""
     count = len(logs)
     # Differences give the noise before the levels are known, since a step spoils only one of them.
-    noise = _deviation(np.diff(logs)) / math.sqrt(2)
+    noise = _deviation(_without_cliffs(np.diff(logs))) / math.sqrt(2)
     scaled = (median_filter(logs, 3, mode="mirror") - logs[0]) / max(noise, least / 4)
-    detector = KernelCPD("linear", min_size=2).fit(scaled)
-    edges = [0, *map(int, detector.predict(pen=_PENALTY * math.log(count)))]
+    edges = [0, *_candidates(scaled), count]
+    level = cache(lambda start, end: np.median(logs[start:end]))
     # Any point could have been the candidate.
     critical = -stdtrit(max(2, _EFFICIENCY * count), _STEP_TAIL / count)
     while True:
-        sizes, jumps = np.diff(edges), np.abs(np.diff(_levels(logs, edges)))
+        sizes, jumps = np.diff(edges), np.abs(np.diff([level(*ends) for ends in pairwise(edges)]))
         allowed = critical * noise * np.sqrt(1 / sizes[:-1] + 1 / sizes[1:])
         strengths = jumps / np.maximum(allowed, least)
         if not strengths.size or strengths.min() >= 1:
             return edges, noise
         del edges[1 + int(strengths.argmin())]
+
+
+def _without_cliffs(differences: Values) -> Values:
+    """A short series' trimming has no room for a second step. A spike is two cliffs, and stays."""
+    if len(differences) >= _SHORT:
+        return differences
+    cliffs = np.abs(differences) > _CLIFF * np.median(np.abs(differences))
+    # The ends count as cliffs, so that one has three steady points before it and two after.
+    near = np.convolve(np.concatenate([[1, 1], cliffs, [1, 0]]), np.ones(5), "valid")
+    calm: Values = differences[~(cliffs & (near == 1))]
+    return calm
+
+
+def _candidates(scaled: Values) -> list[int]:
+    count, found = len(scaled), []
+    for start in range(0, count, _WINDOW):
+        first = max(0, start - _WINDOW_MARGIN)
+        detector = KernelCPD("linear", min_size=2)
+        detector.fit(scaled[first : start + _WINDOW + _WINDOW_MARGIN])
+        edges = [first + int(edge) for edge in detector.predict(pen=_PENALTY * math.log(count))]
+        found += [edge for edge in edges[:-1] if start <= edge < start + _WINDOW]
+    return found
 
 
 def _newest_stands_out(logs: Values, edges: list[int], noise: float, least: float) -> bool:

@@ -1,9 +1,15 @@
 """What one call of a case ran: its kernels, their machine code, its buffers and its Python."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated
+
+from msgspec import Meta
 
 from .records import CaseId, Status
+
+# A line of a journal that is outside these is damaged.
+_Bytes = Annotated[int, Meta(ge=0, le=2**62)]
+_Seconds = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class Binary:
     registers: int
     spilled_bytes: int
     """A thread's stack frame, which Triton kernels use for nothing else."""
-    shared_bytes: int
+    shared_bytes: _Bytes
     instructions: int
     wgmma: int = 0
     """How many of the instructions are Hopper's warp-group products."""
@@ -30,16 +36,11 @@ class Kernel:
     name: str
     launches: int
     """In one call."""
-    seconds: float | None = None
+    seconds: _Seconds | None = None
     """What those launches add to a call. Time that overlaps an earlier kernel is that one's."""
     grid: list[int] = field(default_factory=list)
     binary: Binary | None = None
     """None unless Triton launched it."""
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {"binary": data["binary"] and Binary(**data["binary"])}
-        return cls(**(data | nested))
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,6 @@ class Trace:
     """The architecture, where the kernels were compiled but not run. Then only Triton's appear."""
     buffers: int | None = None
     """How many tensors the call allocated."""
-    buffer_bytes: int | None = None
-    python_seconds: dict[str, float] = field(default_factory=dict)
+    buffer_bytes: _Bytes | None = None
+    python_seconds: dict[str, _Seconds] = field(default_factory=dict)
     """The functions that took the host longest, under cProfile and without their Python callees."""
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        nested: dict[str, Any] = {
-            "case": CaseId(**data["case"]),
-            "kernels": [Kernel.from_json(kernel) for kernel in data["kernels"]],
-        }
-        return cls(**(data | nested))

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import os
 import platform
 import re
@@ -14,9 +15,12 @@ from pathlib import Path
 from .card import cards
 
 _LIBRARIES = ("torch", "triton", "liger-kernel", "flashinfer-python", "transformers")
-_ASK_TORCH = (
-    "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
-)
+_ASK_TORCH = """
+import json, torch
+count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+cards = map(torch.cuda.get_device_properties, range(count))
+print(json.dumps([(card.name, str(card.uuid)) for card in cards]))
+"""
 
 
 def processor() -> str:
@@ -30,13 +34,19 @@ def device_name(gpu: str | None) -> str:
 
 
 @cache
-def measured_device() -> str:
-    """Name the device that a worker will measure on, without starting CUDA in this process."""
+def visible_gpus() -> list[tuple[str, str]]:
+    """Return each one's model and UUID, in CUDA's order, without starting CUDA in this process."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not cards():
-        return device_name(None)
+        return []
     # Only torch knows which card it will pick, and whether its build can use one at all.
     asked = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, text=True)
-    return device_name(asked.stdout.strip().rpartition("\n")[2])
+    found = [] if asked.returncode else json.loads(asked.stdout.strip().rpartition("\n")[2])
+    return [(name, uuid) for name, uuid in found]
+
+
+def measured_device() -> str:
+    """Name the device that a worker will measure on."""
+    return device_name(next((name for name, _ in visible_gpus()), None))
 
 
 def installed_version(distribution: str) -> str | None:
@@ -69,4 +79,16 @@ def package_digest(package: str) -> str | None:
 
 def uses_triton(package: Path) -> bool:
     """A package that never names Triton has no kernels to compile ahead."""
-    return any(b"triton" in file.read_bytes() for file in package.rglob("*.py"))
+    return _mentions(package, b"triton")
+
+
+def own_extensions(package: Path, folder: Path) -> dict[str, str]:
+    """Return the variables that make a package build its C++ and CUDA in `folder`.
+
+    torch knows a build by its name alone, so two commits would otherwise load one binary.
+    """
+    return {"TORCH_EXTENSIONS_DIR": str(folder)} if _mentions(package, b"cpp_extension") else {}
+
+
+def _mentions(package: Path, word: bytes) -> bool:
+    return any(word in file.read_bytes() for file in package.rglob("*.py"))

@@ -14,6 +14,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec import convert
+
 from ..history.records import CaseId, Conditions, Measurement
 from ..history.traces import Trace
 from .effort import FULL, Effort
@@ -82,7 +84,7 @@ class Supervisor:
             measurement = (
                 Measurement(case, "failed", result)
                 if isinstance(result, str)
-                else Measurement.from_json(result)
+                else convert(result, Measurement)
             )
             if measurement.status != "failed":
                 return measurement
@@ -93,7 +95,7 @@ class Supervisor:
     def trace(self, case: CaseId, *, timeout_seconds: float) -> Trace:
         """Find what `case` runs. A supervisor that traces must not measure, before or after."""
         result, _ = self._ask({"case": asdict(case), "trace": True}, timeout_seconds)
-        return Trace(case, "failed", result) if isinstance(result, str) else Trace.from_json(result)
+        return Trace(case, "failed", result) if isinstance(result, str) else convert(result, Trace)
 
     def _ask(
         self, request: Mapping[str, object], timeout_seconds: float
@@ -147,7 +149,7 @@ class _Worker:
             output = self.new_output()
             self.stop(0)
             raise WorkerError(f"could not start measuring: {error}\n{output}") from None
-        self.conditions = Conditions.from_json(ready["conditions"])
+        self.conditions = convert(ready["conditions"], Conditions)
 
     def send(self, request: Mapping[str, object]) -> None:
         assert self._process.stdin

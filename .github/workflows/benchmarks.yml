@@ -1,0 +1,110 @@
+# For a self-hosted runner with the label "gpu".
+# A fork can edit this file in its pull request. So also set Settings > Actions > General to
+# require approval for all external contributors.
+name: Benchmarks
+
+on:
+  push:
+    branches: ["main"]
+  pull_request:
+    types: [opened, synchronize, reopened, labeled]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    # A fork's code runs when a maintainer adds the label, and only as it is at that moment.
+    if: >-
+      github.event_name == 'pull_request' && (
+      github.event.pull_request.head.repo.full_name == github.repository ||
+      (github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu'))
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 60
+    concurrency:
+      group: check-${{ github.event.pull_request.number }}
+      cancel-in-progress: true
+    defaults:
+      run:
+        working-directory: check
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          path: check
+          fetch-depth: 2
+          persist-credentials: false
+      - name: Install
+        run: |
+          scripts/setup peers
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Check the merge against its base
+        run: kernelzoo check HEAD^1 HEAD --markdown "$GITHUB_STEP_SUMMARY"
+
+  history:
+    if: github.event_name != 'pull_request' && github.ref_name == 'main'
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 720
+    concurrency: history
+    permissions:
+      contents: write
+    defaults:
+      run:
+        working-directory: history
+    outputs:
+      code: ${{ steps.watch.outputs.code }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          path: history
+          fetch-depth: 0
+      - name: Install
+        run: |
+          scripts/setup peers
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Restore the results
+        id: restore
+        run: |
+          mkdir -p results
+          if git rev-parse --quiet --verify origin/benchmark-results; then
+            git archive origin/benchmark-results | tar -x -C results
+          fi
+      - name: Measure and publish
+        id: watch
+        run: |
+          code=0
+          kernelzoo watch --once || code=$?
+          echo "code=$code" >> "$GITHUB_OUTPUT"
+          test -f html/index.html
+      - name: Store the results on their own branch
+        if: always() && steps.restore.outcome == 'success'
+        env:
+          GIT_INDEX_FILE: ${{ runner.temp }}/results.index
+        run: |
+          git --work-tree=results add --all
+          tree=$(git write-tree)
+          parent=$(git rev-parse --quiet --verify origin/benchmark-results || true)
+          commit=$(git -c user.name='github-actions[bot]' \
+            -c user.email='github-actions[bot]@users.noreply.github.com' \
+            commit-tree "$tree" ${parent:+-p "$parent"} -m "Measure up to $GITHUB_SHA")
+          git push origin "$commit:refs/heads/benchmark-results"
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: history/html
+
+  pages:
+    needs: history
+    runs-on: ubuntu-latest
+    permissions:
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.deploy.outputs.page_url }}
+    steps:
+      - id: deploy
+        uses: actions/deploy-pages@v4
+      - name: Fail if a regression stands, or a commit could not be measured
+        env:
+          CODE: ${{ needs.history.outputs.code }}
+        run: exit "$CODE"

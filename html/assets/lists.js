@@ -1,0 +1,16 @@
+/* Generated from the stored results by kernelzoo. Do not edit. */
+// The filters of the front page and of the list of changes.
+"use strict";
+
+// A link that stock asv made, such as index.html#/regressions, means a view of its own page.
+if (location.hash && !document.getElementById(location.hash.slice(1))) {
+  location.replace(`asv.html${location.hash}`);
+}
+
+if (form) {
+  startControls(() => {
+    const show = form.elements.show?.value;
+    const outcomes = show === "standing" ? ["slower", "failing", "suspected"] : [show];
+    applyFilters((item) => !show || !item.dataset.outcome || outcomes.includes(item.dataset.outcome));
+  });
+}

@@ -1,0 +1,1 @@
+"""Measuring without anyone at the keyboard: following branches, and filling in a range."""

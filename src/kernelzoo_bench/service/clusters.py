@@ -1,0 +1,95 @@
+"""Where a back-fill's jobs run: submitit's local executor, or Slurm."""
+
+import getpass
+import math
+import os
+import subprocess
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from ..measure.host import visible_gpus
+from .job import Job
+
+_SLURM_JOBS = 32
+_SQUEUE_SECONDS = 5
+# A shared file system can show a job's result some time after Slurm has let the job go.
+_RESULT_SECONDS = 20
+_SLURM_DEFAULTS = {"job-name": "kernelzoo", "gpus-per-node": "1", "cpus-per-task": "4"}
+
+
+class ClusterError(Exception):
+    pass
+
+
+class Cluster(Protocol):
+    slots: list[str]
+    """One for each job that may run at once."""
+
+    def submit(self, job: Job, slot: str) -> Any: ...
+
+    def has_ended(self, submitted: Any) -> bool: ...
+
+
+class Local:
+    def __init__(self, folder: Path, jobs: int | None, timeout_minutes: int) -> None:
+        gpus = [f"GPU-{uuid}" for _, uuid in visible_gpus()]
+        if gpus and jobs and jobs > len(gpus):
+            raise ClusterError(f"--jobs is {jobs}, but each needs a GPU and there are {len(gpus)}")
+        self.slots = gpus[:jobs] or [""] * (jobs or 1)
+        self._executor = submitit.LocalExecutor(folder)
+        self._executor.update_parameters(timeout_min=timeout_minutes, stderr_to_stdout=True)
+
+    def submit(self, job: Job, slot: str) -> Any:
+        return self._executor.submit(replace(job, gpu=slot, driver=os.getpid()))
+
+    def has_ended(self, submitted: Any) -> bool:
+        return bool(submitted.done())
+
+
+class Slurm:
+    def __init__(
+        self, folder: Path, jobs: int | None, timeout_minutes: int, options: Mapping[str, str]
+    ) -> None:
+        """`options` are sbatch's. An empty value drops one of the defaults."""
+        self.slots = [""] * (jobs or _SLURM_JOBS)
+        own_gpus = (
+            {"gpus-per-node": ""} if options.keys() & {"gres", "gpus", "gpus-per-task"} else {}
+        )
+        wanted = {**_SLURM_DEFAULTS, **own_gpus, **options}
+        try:
+            self._executor = submitit.SlurmExecutor(folder)
+        except RuntimeError:
+            raise ClusterError("Slurm's srun is not on the PATH") from None
+        self._executor.update_parameters(
+            time=timeout_minutes,
+            stderr_to_stdout=True,
+            additional_parameters={name: value for name, value in wanted.items() if value},
+        )
+        self._last_listed: dict[str, float] = {}
+        self._asked = -math.inf
+
+    def submit(self, job: Job, slot: str) -> Any:
+        try:
+            submitted = self._executor.submit(job)
+        except FailedJobError as error:
+            raise ClusterError(f"Slurm refused a job: {str(error).strip()}") from None
+        self._last_listed[submitted.job_id] = time.monotonic()
+        return submitted
+
+    def has_ended(self, submitted: Any) -> bool:
+        """submitit asks sacct, and would wait for ever for a killed job where there is none."""
+        if submitted.paths.result_pickle.exists():
+            return True
+        if (now := time.monotonic()) > self._asked + _SQUEUE_SECONDS:
+            command = ["squeue", "--noheader", "--format=%i", f"--user={getpass.getuser()}"]
+            done = subprocess.run(command, capture_output=True, text=True)
+            listed = list(self._last_listed) if done.returncode else done.stdout.split()
+            self._last_listed |= dict.fromkeys(listed, now)
+            self._asked = now
+        return self._asked > self._last_listed[submitted.job_id] + _RESULT_SECONDS

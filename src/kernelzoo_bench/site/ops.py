@@ -1,0 +1,132 @@
+"""A track's series, grouped as a reader looks for them: by family, op, case and figure."""
+
+import ast
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ..history import figures
+from ..history.readings import Reading
+from ..history.records import NOT_REQUESTED
+from ..history.results import Result
+from ..history.tracks import Track
+
+LATENCY = "track_latency"
+FIGURE_TITLES = {
+    LATENCY: "Latency",
+    "track_host_cost": "Host cost",
+    "track_peak_memory": "Peak memory",
+    "track_error": "Error",
+    "track_speedup_vs_peer": "Speedup over the fastest peer",
+    "track_speedup": "Speedup over eager",
+    "track_ceiling_share": "Share of the ceiling",
+    "track_tokens_per_second": "Tokens a second",
+    "track_host_cost_vs_native": "Host cost over Tensor.add_",
+    "time_call": "One waited call",
+}
+
+
+@dataclass
+class Row:
+    """A kernel's case, or a plain asv benchmark at one set of parameters."""
+
+    name: str
+    params: dict[str, str]
+    figures: dict[str, list[Reading]] = field(default_factory=lambda: defaultdict(list))
+    """One reading for each version of the benchmark, with the one last measured at the end."""
+    measured: Result | None = None
+    """The newest result whose journal has the case."""
+
+
+@dataclass
+class Op:
+    """A class of benchmarks, or a module's functions."""
+
+    name: str
+    rows: dict[str, Row] = field(default_factory=dict)
+
+    @property
+    def family(self) -> str:
+        return self.name.partition(".")[0].removeprefix("bench_")
+
+    @property
+    def title(self) -> str:
+        return self.name.partition(".")[2] or self.name
+
+    def label(self, row: Row) -> str:
+        """Name only what tells a case from the others."""
+        own = [f"{name} {value}" for name, value in row.params.items() if name in self._varying]
+        return ", ".join(own).removeprefix("benchmark ") or row.name
+
+    @cached_property
+    def _varying(self) -> set[str]:
+        first, *others = self.rows.values()
+        return {name for row in others for name, _ in row.params.items() ^ first.params.items()}
+
+    @cached_property
+    def results(self) -> set[Result]:
+        readings = (r for row in self.rows.values() for own in row.figures.values() for r in own)
+        journalled = {row.measured for row in self.rows.values() if row.measured}
+        return journalled.union(*(reading.series for reading in readings))
+
+
+def ops_of(track: Track) -> dict[str, Op]:
+    ops: dict[str, Op] = {}
+
+    def row_of(op: str, name: str, params: dict[str, str]) -> Row:
+        return ops.setdefault(op, Op(op)).rows.setdefault(name, Row(name, params))
+
+    # The journals first: they have a class's cases in the order that it declares them.
+    for result in reversed(track.results.results):
+        for name, measurement in result.journal.cases.items():
+            known = ops.get(measurement.case.suite)
+            if (known and name in known.rows) or measurement.reason == NOT_REQUESTED:
+                continue
+            if not figures.is_sound(measurement):
+                result.complain(f"{result.path}: its journal's figures of {name} make no sense")
+            else:
+                params = {key: str(value) for key, value in measurement.case.params.items()}
+                row_of(measurement.case.suite, name, params).measured = result
+    place = track.branch.place
+    readings = track.history.readings.values()
+    for reading in sorted(readings, key=lambda r: place[next(reversed(r.series)).commit]):
+        key, traits = reading.key, reading.traits
+        op, _, method = key.benchmark.rpartition(".")
+        params = _params(key.params, traits)
+        if traits.get("kernel_case"):
+            row_of(op, key.case, params).figures[method].append(reading)
+        else:
+            row_of(op or method, key.name, {"benchmark": method, **params}).figures[""].append(
+                reading
+            )
+    for own in ops.values():
+        own.rows = dict(sorted(own.rows.items(), key=_declared_order(own, track)))
+    return dict(sorted(ops.items()))
+
+
+def _params(texts: tuple[str, ...], traits: Any) -> dict[str, str]:
+    names = traits.get("param_names", [])
+    if len(names) != len(texts):
+        names = [f"param{number}" for number in range(1, len(texts) + 1)]
+    return dict(zip(names, map(_unquoted, texts), strict=True))
+
+
+def _unquoted(text: str) -> str:
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if text[:1] in "'\"" and isinstance(value := ast.literal_eval(text), str):
+            return value
+    return text
+
+
+def _declared_order(op: Op, track: Track) -> Any:
+    """Partial runs leave the cases in any order, and benchmarks.json has the right one."""
+    traits = track.results.benchmarks.get(f"{op.name}.{LATENCY}", {})
+    axes = [list(map(_unquoted, axis)) for axis in traits.get("params", [])]
+
+    def order(item: tuple[str, Row]) -> list[int]:
+        pairs = zip(axes, item[1].params.values(), strict=False)
+        return [axis.index(value) if value in axis else len(axis) for axis, value in pairs]
+
+    return order

@@ -1,0 +1,168 @@
+"""The data that the charts and the comparison read.
+
+They are scripts, since a page that is opened from a file may load those but may fetch nothing.
+"""
+
+import json
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+from ..history import figures
+from ..history.readings import Reading
+from ..history.records import OURS, Measurement
+from ..history.results import Result, SeriesId
+from .ops import FIGURE_TITLES, LATENCY, Op, Row
+from .views import View
+
+_SAMPLES = {LATENCY: figures.latency, "track_host_cost": figures.host_cost}
+
+
+def script(key: str, data: object) -> str:
+    text = json.dumps([key, data], separators=(",", ":"))
+    return f"// Generated from the stored results. Do not edit.\nkernelzooData(...{text});\n"
+
+
+def commits(view: View) -> list[list[Any]]:
+    """Oldest first. Other data name a commit by its index here."""
+    subjects = view.track.branch.subjects
+    return [[r.commit, round(r.date_ms), subjects[r.commit]] for r in view.track.results.results]
+
+
+class OpData:
+    """A list of values follows the op's commits, with null for none and false for a failure."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._index = {result: n for n, result in enumerate(view.track.results.results)}
+        self._marks: dict[SeriesId | None, list[Any]] = defaultdict(list)
+        for alarm in view.alarms:
+            self._marks[alarm.series].append((alarm.effect, alarm.commits[-1]))
+        judged = {alarm.series for alarm in view.alarms}
+        for change in view.track.history.changes:
+            if change.series not in judged:
+                self._marks[change.series].append((change, change.first_after.commit))
+
+    def of(self, op: Op) -> dict[str, Any]:
+        results = sorted(op.results, key=self._index.__getitem__)
+        return {
+            "commits": [self._index[result] for result in results],
+            "cases": [self._case(op, row, results) for row in op.rows.values()],
+            "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
+        }
+
+    def _case(self, op: Op, row: Row, results: list[Result]) -> dict[str, Any]:
+        order = [*FIGURE_TITLES, *row.figures]
+        case: dict[str, Any] = {
+            "name": row.name,
+            "label": op.label(row),
+            "params": list(row.params.items()),
+            "figures": [
+                self._figure(figure, row, results)
+                for figure in sorted(row.figures, key=order.index)
+            ],
+        }
+        if row.measured:
+            case["cards"] = _changes([_card(result, row.name) for result in results])
+            case["code"] = _changes([_code(result, row.name) for result in results])
+            measurement = self._view.measurements[row.name]
+            if measurement.status == "ok":
+                case["newest"] = {"commit": self._index[row.measured], **_newest(measurement)}
+        return case
+
+    def _figure(self, figure: str, row: Row, results: list[Result]) -> dict[str, Any]:
+        newest = row.figures[figure][-1]
+        unit = newest.traits.get("unit", "")
+        plain = {"seconds": "Time", "bytes": "Memory"}.get(unit, "Value")
+        return {
+            "key": figure or "value",
+            "title": FIGURE_TITLES.get(figure, figure) or plain,
+            "unit": "" if unit == "unit" else unit,
+            "sign": newest.sign,
+            "derived": newest.derived,
+            "threshold": newest.threshold,
+            "versions": [self._version(figure, row, r, results) for r in row.figures[figure]],
+        }
+
+    def _version(
+        self, figure: str, row: Row, reading: Reading, results: list[Result]
+    ) -> dict[str, Any]:
+        series, levels = reading.series, reading.levels
+        at = [number for number, result in enumerate(results) if result in reading.points]
+        values = [
+            series.get(r) is not None and _short(series[r]) if r in series else None
+            for r in results
+        ]
+        version: dict[str, Any] = {
+            "version": reading.key.version,
+            "values": values,
+            "noise": _short(levels.noise),
+            "levels": [
+                [at[start], at[end - 1], _short(value)]
+                for start, end, value in zip(
+                    levels.edges, levels.edges[1:], levels.values, strict=False
+                )
+            ],
+            "steps": self._steps(reading, results),
+        }
+        if levels.noise is None and figure in _SAMPLES:
+            quartiles = {n: results[n].journal.cases.get(row.name) for n in at}
+            version["quartiles"] = [
+                [n, own[0], own[-1]]
+                for n, m in quartiles.items()
+                if m and OURS in m.timings and (own := _SAMPLES[figure](m))
+            ]
+        return version
+
+    def _steps(self, reading: Reading, results: list[Result]) -> list[dict[str, Any]]:
+        steps = []
+        for mark, commit in self._marks.get(reading.key, ()):
+            # A bisection can blame a commit that has no point.
+            later = range(self._view.track.branch.first_from(commit, results), len(results))
+            if (at := next((n for n in later if results[n] in reading.series), None)) is not None:
+                texts = [cause.text for cause in mark.causes]
+                ratio = _short(mark.ratio)
+                steps.append({"at": at, "outcome": mark.outcome, "ratio": ratio, "causes": texts})
+        return steps
+
+
+def _short(value: float | None) -> float | None:
+    """A count of bytes stays exact."""
+    if value is None or abs(value) == float("inf"):
+        return None
+    return int(value) if abs(value) < 2**53 and value == int(value) else float(f"{value:.5g}")
+
+
+def _changes(values: list[Any]) -> list[list[Any]]:
+    """Keep each value that differs from the one before, with its index."""
+    return [[n, value] for n, value in enumerate(values) if not n or value != values[n - 1]]
+
+
+def _card(result: Result, case: str) -> str | None:
+    run = result.journal.measured_under.get(case)
+    return f"card {run.card_id}, driver {run.driver}" if run and run.card_id else None
+
+
+def _code(result: Result, case: str) -> list[dict[str, Any]] | None:
+    trace = result.journal.traces.get(case)
+    if trace is None or trace.status != "ok":
+        return None
+    return [
+        {"name": k.name, "launches": k.launches, **(vars(k.binary) if k.binary else {})}
+        for k in trace.kernels
+    ]
+
+
+def _newest(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "bytes": measurement.bytes_moved,
+        "flops": measurement.flops,
+        "floor": measurement.floor_seconds,
+        "seconds": [[n, _short(median(t.latency_seconds))] for n, t in measurement.timings.items()],
+    }
+
+
+def _least_bandwidth(measurement: Measurement) -> float:
+    """It is the card's own where bytes set the floor, and less where FLOPs do."""
+    floor = measurement.floor_seconds
+    return measurement.bytes_moved / floor if floor else 0

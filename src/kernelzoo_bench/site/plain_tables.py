@@ -1,0 +1,32 @@
+"""The newest figures of benchmarks that have no journal, such as stock asv's."""
+
+from ..history import units
+from ..history.tables import Table
+from .ops import FIGURE_TITLES, Row
+
+
+def table(title: str, rows: list[Row]) -> Table:
+    cells = [_cells(row) for row in rows]
+    header = list(dict.fromkeys(name for row in rows for name in row.params))
+    header += dict.fromkeys(name for own in cells for name in own if name not in header)
+    return Table(title, header, [[own.get(name, "") for name in header] for own in cells], [])
+
+
+def _cells(row: Row) -> dict[str, str]:
+    cells = dict(row.params)
+    for figure, readings in row.figures.items():
+        reading = readings[-1]
+        newest = next(reversed(reading.series.values()))
+        text = "failed" if newest is None else _text(newest, reading.traits.get("unit", ""))
+        cells[FIGURE_TITLES.get(figure, figure).lower() or "newest"] = text
+        if not figure:
+            noise = reading.levels.noise
+            cells["noise"] = f"±{noise:.1%}" if noise else ""
+            cells["runs"] = str(len(reading.points))
+    return cells
+
+
+def _text(value: float, unit: str) -> str:
+    if value >= 0 and unit in ("seconds", "bytes"):
+        return units.seconds(value) if unit == "seconds" else units.size(value)
+    return f"{value:.4g} {'' if unit == 'unit' else unit}".strip()

@@ -1,0 +1,249 @@
+// The charts of an op's page, drawn with Plotly.
+"use strict";
+
+const PEER_COLOURS = ["#e8862d", "#2aa789", "#b267d6", "#d45087", "#a58a2c", "#4aa8c9"];
+const BAND_DEVIATIONS = 2;
+
+function tone(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+// Plotly reads its texts as a kind of HTML, and fills in what looks like %{this}.
+function plain(text) {
+  return String(text).replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+}
+
+function clipped(text, length = 60) {
+  return text.length > length ? `${text.slice(0, length - 1)}…` : text;
+}
+
+function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false }) {
+  const figure = document.getElementById(id);
+  figure.hidden = false;
+  figure.querySelector("figcaption").textContent = title;
+  figure.querySelector(".note").textContent = note;
+  const axis = ({ title, ...rest }) => ({
+    title: { text: plain(title ?? ""), standoff: 6 },
+    gridcolor: tone("rule"),
+    zeroline: false,
+    automargin: true,
+    ...rest,
+  });
+  const layout = {
+    xaxis: axis(x),
+    yaxis: axis(y),
+    shapes,
+    showlegend: legend,
+    legend: { orientation: "h", y: 1, yanchor: "bottom" },
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    font: { color: tone("faint"), family: "system-ui, sans-serif" },
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    hovermode: "closest",
+    hoverlabel: { align: "left", bgcolor: tone("card"), font: { color: tone("text") } },
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+  };
+  const settings = { responsive: true, displayModeBar: false, showTips: false };
+  return Plotly.newPlot(figure.querySelector("div"), traces, layout, settings);
+}
+
+function hide(id) {
+  document.getElementById(id).hidden = true;
+}
+
+function hover(lines) {
+  return lines.filter(Boolean).map((line) => plain(clipped(line))).join("<br>");
+}
+
+const STEP_MARKS = {
+  slower: ["bad", "triangle-up"],
+  failing: ["bad", "x"],
+  faster: ["good", "triangle-down"],
+  recovered: ["doubt", "triangle-up-open"],
+};
+
+function stepText(step) {
+  return `${step.outcome}${step.ratio === null ? "" : ` ${percent(step.ratio)}`}`;
+}
+
+// `commits` are the op's, as [hash, date, subject]. `onPoint` hears the index of a clicked one.
+async function drawHistory(id, { figure, kase, commits, onPoint }) {
+  if (!figure) return hide(id);
+  const numbers = figure.versions.flatMap((v) => v.values).filter((v) => typeof v === "number");
+  const [low, high] = [Math.min, Math.max].map((pick) => numbers.reduce((a, b) => pick(a, b), numbers[0] ?? 0));
+  const [scale, unit] = unitFor(Math.max(-low, high), figure.unit);
+  const traces = [];
+  const shapes = [];
+  for (const version of figure.versions) {
+    const label = (at) => {
+      const [hash, date, subject] = commits[at];
+      const steps = version.steps.filter((step) => step.at === at);
+      const causes = steps.flatMap((step) => [stepText(step), ...step.causes]);
+      const value = formatted(version.values[at], figure.unit);
+      return hover([value, `${hash.slice(0, 8)}  ${day(date)}`, subject, valueAt(kase.cards, at), ...causes]);
+    };
+    const points = (name, at, style) => ({
+      name,
+      x: at,
+      y: at.map((n) => (version.values[n] === false ? high : version.values[n]) / scale),
+      hovertext: at.map(label),
+      hoverinfo: "text",
+      mode: "markers",
+      ...style,
+    });
+    const where = (test) => [...version.values.keys()].filter((n) => test(version.values[n]));
+    const measured = where((value) => typeof value === "number");
+    traces.push(...bands(version, scale));
+    traces.push(points("points", measured, {
+      mode: "lines+markers",
+      line: { color: tone("link"), width: 1.2 },
+      marker: { size: measured.length > 200 ? 3 : 7 },
+    }));
+    const cross = { color: tone("bad"), symbol: "x", size: 10 };
+    traces.push(points("failures", where((value) => value === false), { marker: cross }));
+    const marks = version.steps.map((step) => STEP_MARKS[step.outcome] ?? ["faint", "diamond-open"]);
+    const color = marks.map(([name]) => tone(name));
+    const marker = { color, symbol: marks.map(([, symbol]) => symbol), size: 13 };
+    traces.push(points("steps", version.steps.map((step) => step.at), { marker }));
+    version.steps.forEach(({ at }, n) => {
+      const line = { color: color[n], width: 1, dash: "dot" };
+      shapes.push({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line, layer: "below" });
+    });
+  }
+  // An axis that spans only the noise would make a steady series look wild.
+  const margin = Math.max(0, 0.05 * Math.abs(high) - (high - low) / 2);
+  const span = [low - margin, high + margin].map((value) => value / scale);
+  traces.push({ x: [0, 0], y: span, mode: "markers", marker: { opacity: 0 }, hoverinfo: "skip" });
+  const width = document.getElementById("charts").clientWidth / (id === "history" ? 1 : 2);
+  const every = Math.ceil(commits.length / Math.max(3, Math.floor(width / 120)));
+  const ticks = [...commits.keys()].filter((n) => (commits.length - 1 - n) % every === 0);
+  const edge = Math.max(0.5, commits.length / 60);
+  const chart = await draw(id, {
+    title: `${figure.title} by commit`,
+    note: historyNote(figure),
+    traces,
+    shapes,
+    x: {
+      tickvals: ticks,
+      ticktext: ticks.map((n) => plain(commits[n][0].slice(0, 8))),
+      range: [-edge, commits.length - 1 + edge],
+      showgrid: false,
+    },
+    y: { title: unit, exponentformat: "e", rangemode: low >= 0 ? "nonnegative" : "normal" },
+  });
+  chart.on("plotly_click", (event) => onPoint(event.points[0].x));
+}
+
+function bands({ levels, noise, quartiles }, scale) {
+  const look = { name: "band", mode: "lines", fill: "toself", hoverinfo: "skip", line: { width: 0 } };
+  const box = (from, to, low, high) => ({
+    x: [from - 0.4, to + 0.4, to + 0.4, from - 0.4, null],
+    y: [...[low, low, high, high].map((value) => value / scale), null],
+  });
+  const spread = Math.exp(BAND_DEVIATIONS * noise);
+  const boxes = noise
+    ? levels.map(([from, to, level]) => box(from, to, level / spread, level * spread))
+    : (quartiles ?? []).map(([at, low, high]) => box(at, at, low, high));
+  const [x, y] = ["x", "y"].map((axis) => boxes.flatMap((own) => own[axis]));
+  return boxes.length ? [{ ...look, x, y, fillcolor: "rgba(110, 150, 210, 0.25)" }] : [];
+}
+
+function historyNote(figure) {
+  const { noise, quartiles } = figure.versions.at(-1);
+  const notes = [figure.sign < 0 ? "Higher is better." : ""];
+  if (noise) notes.push(`The band is ±${(100 * BAND_DEVIATIONS * noise).toFixed(1)}%, twice this series' noise.`);
+  if (noise === null) notes.push("Too few commits to show the noise between runs.");
+  if (quartiles?.length) notes.push("A band holds the middle half of one run's samples.");
+  if (figure.versions.length > 1) notes.push("The line breaks where the benchmark itself changed.");
+  return notes.join(" ").trim();
+}
+
+// `cases` differ only in the parameter `over`.
+function drawScaling({ cases, over, figure }) {
+  if (!over) return hide("scaling");
+  const size = (kase) => new Map(kase.params).get(over);
+  const numeric = cases.every((kase) => Number(size(kase)) > 0);
+  const ordered = numeric ? cases.toSorted((a, b) => size(a) - size(b)) : cases;
+  const lines = new Map();
+  ordered.forEach((kase, position) => {
+    const own = kase.figures.find(({ key }) => key === figure?.key)?.versions.at(-1);
+    const alone = [["ours", own?.values.findLast((value) => value !== null)]];
+    for (const [name, value] of kase.newest?.seconds ?? alone) {
+      if (typeof value !== "number") continue;
+      if (!lines.has(name)) lines.set(name, []);
+      lines.get(name).push({ x: numeric ? Number(size(kase)) : position, value, kase });
+    }
+  });
+  const timed = cases.some((kase) => kase.newest);
+  const base = timed ? "seconds" : figure?.unit;
+  const values = [...lines.values()].flat().map(({ value }) => value);
+  if (!values.length) return hide("scaling");
+  const [scale, unit] = unitFor(Math.min(...values), base);
+  let peers = 0;
+  const traces = [...lines].map(([name, points]) => ({
+    name: plain(name),
+    x: points.map(({ x }) => x),
+    y: points.map(({ value }) => value / scale),
+    hovertext: points.map(({ value, kase }) => hover([`${name}: ${formatted(value, base)}`, kase.label])),
+    hoverinfo: "text",
+    mode: numeric ? "lines+markers" : "markers",
+    marker: { size: numeric ? 6 : 10 },
+    line: name === "ours" ? { color: tone("link"), width: 3 }
+      : name === "eager" ? { color: tone("faint"), width: 1.2, dash: "dot" }
+      : { color: PEER_COLOURS[peers++ % PEER_COLOURS.length], width: 1.5 },
+  }));
+  const tickvals = ordered.map((kase, position) => (numeric ? Number(size(kase)) : position));
+  draw("scaling", {
+    title: `${timed ? "Latency" : figure.title} over ${over}`,
+    note: "The newest figures, with the other parameters as in the chosen case.",
+    traces,
+    legend: timed,
+    x: { title: over, type: numeric ? "log" : "linear", tickvals, ticktext: ordered.map((k) => plain(clipped(size(k), 16))) },
+    y: values.every((value) => value > 0) ? logAxis(unit, values) : { title: unit },
+  });
+}
+
+function logAxis(title, values) {
+  const decades = Math.log10(Math.max(...values) / Math.min(...values));
+  return { title, type: "log", tickformat: "~g", ...(decades > 2.5 ? { dtick: 1 } : decades > 0.6 && { dtick: "D2" }) };
+}
+
+// An op with no matrix FLOPs has one roof, the bandwidth, and is drawn against its bytes.
+function drawRoofline({ cases, chosen, bandwidth }) {
+  const known = cases.filter(({ newest }) => newest?.floor && newest.bytes);
+  if (!known.length) return hide("roofline");
+  const products = known.every(({ newest }) => newest.flops);
+  const work = ({ newest }) => (products ? newest.flops / 1e12 : newest.bytes / 1e9);
+  const place = ({ newest }) => (products ? newest.flops / newest.bytes : newest.bytes / 2 ** 20);
+  const seconds = ({ newest }) => new Map(newest.seconds).get("ours");
+  const peak = Math.max(...known.map((kase) => work(kase) / kase.newest.floor));
+  const roof = (x) => (products ? Math.min(peak, (x * bandwidth) / 1e12) : peak);
+  const [left, right] = [Math.min(...known.map(place)) / 1.5, Math.max(...known.map(place))];
+  // Beyond the last case the roof is known only if it is flat by then.
+  const knee = products ? (peak * 1e12) / bandwidth : left;
+  const corners = [left, Math.max(left, Math.min(knee, right)), right * (knee < 0.98 * right ? 1.5 : 1)];
+  const unit = products ? "TFLOP/s" : "GB/s";
+  const rates = known.map((kase) => work(kase) / seconds(kase));
+  const label = (kase, n) => {
+    const share = Math.round((100 * kase.newest.floor) / seconds(kase));
+    return hover([`${formatted(rates[n], unit)}, ${share}% of its ceiling`, kase.label]);
+  };
+  draw("roofline", {
+    title: "Roofline",
+    note: "The roof is what this card was measured to reach. The large point is the chosen case.",
+    traces: [
+      { name: "roof", x: corners, y: corners.map(roof), mode: "lines", hoverinfo: "skip", line: { color: tone("faint") } },
+      {
+        name: "cases",
+        x: known.map(place),
+        y: rates,
+        hovertext: known.map(label),
+        hoverinfo: "text",
+        mode: "markers",
+        marker: { color: tone("link"), size: known.map((kase) => (kase === chosen ? 15 : 7)), line: { width: 0 } },
+      },
+    ],
+    x: logAxis(products ? "FLOPs per byte" : "MiB moved", corners),
+    y: logAxis(unit, [...rates, peak]),
+  });
+}

@@ -1,0 +1,1 @@
+"""The files that set another repository up for tracking."""
