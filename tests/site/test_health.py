@@ -106,6 +106,12 @@ def test_machines_are_never_one_line(tmp_path):
     ]
 
 
+def test_a_classic_thumbnail_is_of_one_machine(tmp_path):
+    made_up(tmp_path, 12).measure(range(6), machine="Fast").measure(range(6, 12), machine="Slow")
+    thumbnail = Site(tmp_path).json("graphs/summary/bench_norm.Norm.track_latency.json")
+    assert [revision for revision, _ in thumbnail] == [6, 7, 8, 9, 10, 11]
+
+
 def test_a_new_card_is_not_the_commits_fault(tmp_path):
     made_up(tmp_path, 12).measure(range(8)).measure(range(8, 12), slower_from(0), card="second")
     site = Site(tmp_path)

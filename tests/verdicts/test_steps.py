@@ -66,3 +66,8 @@ def test_a_short_series_can_hold_two_steps_but_spikes_are_none():
 def test_a_step_at_the_edge_of_a_window_is_found_once():
     values = [1 + 0.001 * (n % 7) + 0.1 * (n >= 1000) + 0.1 * (n >= 2001) for n in range(2500)]
     assert [step.index for step in noisy_steps(values, 0.02)] == [1000, 2001]
+
+
+def test_a_spike_before_a_step_does_not_put_the_blame_on_a_good_commit():
+    values = series((1, 20), (1.2, 1), (1, 1), (1.2, 8))
+    assert [step.index for step in noisy_steps(values, 0.02)] == [22]

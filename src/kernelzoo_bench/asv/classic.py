@@ -19,6 +19,7 @@ from asv import util
 from asv.config import Config
 from asv.graph import Graph, GraphSet
 from asv.plugins.regressions import Regressions
+from asv.plugins.summarygrid import SummaryGrid
 from asv.publishing import OutputPublisher
 
 from ..history.readings import Reading
@@ -86,7 +87,11 @@ def write_classic(
     benchmarks = _inert(benchmarks)
     pages = []
     for publisher in sorted(util.iter_subclasses(OutputPublisher), key=lambda own: own.order):
-        if publisher is not Regressions:
+        if publisher is SummaryGrid:  # Its thumbnails would average the machines.
+            first = GraphSet()
+            first._groups = {name: group[:1] for name, group in graphs._groups.items()}
+            publisher.publish(conf, repo, benchmarks, first, revisions)
+        elif publisher is not Regressions:
             publisher.publish(conf, repo, benchmarks, graphs, revisions)
         pages.append([publisher.name, publisher.button_label, publisher.description])
     lines = [graph.params for _, graph in graphs]

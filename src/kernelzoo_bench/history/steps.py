@@ -42,6 +42,8 @@ _EFFICIENCY = 0.6
 _CALM_SHARE, _CALM_SCALE = 0.3, 0.545
 _LEAST_NOISE = 1e-4
 _SHORT, _CLIFF = 17, 20
+# A point that has made less than this share of a step is not yet part of it.
+_EARLY = 0.25
 # PELT's time grows with the square of a level's length, so it sees this much at once.
 _WINDOW, _WINDOW_MARGIN = 1000, 100
 
@@ -103,6 +105,7 @@ def noisy_levels(values: Sequence[float], threshold: float) -> Levels:
             if _newest_stands_out(logs[:-1], *earlier, lone):  # The newest only confirms that one.
                 edges, noise = earlier
         edges.append(len(logs))
+    edges = _sharpened(logs, edges)
     return Levels(edges, np.exp(_levels(logs, edges)).tolist(), noise)
 
 
@@ -133,6 +136,15 @@ def _segments(logs: Values, least: float) -> tuple[list[int], float]:
         if not strengths.size or strengths.min() >= 1:
             return edges, noise
         del edges[1 + int(strengths.argmin())]
+
+
+def _sharpened(logs: Values, edges: list[int]) -> list[int]:
+    """A spike just before a step draws it early, onto a commit that is still at the old level."""
+    moved = list(edges)
+    for n, (old, new) in enumerate(pairwise(_levels(logs, edges)), 1):
+        while edges[n + 1] - moved[n] > 2 and (logs[moved[n]] - old) / (new - old or 1) < _EARLY:
+            moved[n] += 1
+    return moved
 
 
 def _without_cliffs(differences: Values) -> Values:

@@ -20,7 +20,7 @@ _SLURM_JOBS = 32
 _SQUEUE_SECONDS = 5
 # A shared file system can show a job's result some time after Slurm has let the job go.
 _RESULT_SECONDS = 20
-_SLURM_DEFAULTS = {"job-name": "kernelzoo", "gpus-per-node": "1", "cpus-per-task": "4"}
+_SLURM_DEFAULTS = {"gpus-per-node": "1", "cpus-per-task": "4"}
 
 
 class ClusterError(Exception):
@@ -67,6 +67,7 @@ class Slurm:
         except RuntimeError:
             raise ClusterError("Slurm's srun is not on the PATH") from None
         self._executor.update_parameters(
+            job_name=wanted.pop("job-name", "kernelzoo"),
             time=timeout_minutes,
             stderr_to_stdout=True,
             additional_parameters={name: value for name, value in wanted.items() if value},
