@@ -1,8 +1,10 @@
 """A case: one call on seeded inputs, with everything needed to judge and time it."""
 
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from types import ModuleType
 from typing import Any
 
@@ -38,6 +40,15 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"dtype is {name!r}; expected a torch dtype such as 'bfloat16'")
     return dtype
+
+
+def round_counts(declared: object) -> None:
+    """Records hold whole numbers, and a declaration may well say `2e9`, or half a byte a value."""
+    for name in ("bytes_moved", "flops", "tokens"):
+        value = getattr(declared, name)
+        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+            raise ValueError(f"{name} is {value!r}; expected a number of 0 or more")
+        object.__setattr__(declared, name, round(value))
 
 
 class Draw:
@@ -85,6 +96,9 @@ class Case:
     """How many processes of a `torch.distributed` group run it together. Only profiles do that."""
     tokens: int = 0
     """How many one call processes, where a rate of them is of interest."""
+
+    def __post_init__(self) -> None:
+        round_counts(self)
 
     @property
     def suits_a_cpu(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .case import Draw, Outputs
+from .case import Draw, Outputs, round_counts
 
 SetUp = Callable[[Any], AbstractContextManager[Callable[[], object]]]
 """Puts one implementation into the state, yields its step, and takes it out again."""
@@ -35,3 +35,6 @@ class Workload:
     flops: int = 0
     flops_dtype: torch.dtype = torch.bfloat16
     tokens: int = 0
+
+    def __post_init__(self) -> None:
+        round_counts(self)

@@ -36,7 +36,7 @@ REVIEWED = {
     "benchmarks/references/moe.py": "19e6de4b",
     "benchmarks/references/norm.py": "9f40aabe",
     "benchmarks/references/rotary.py": "bbfd37cc",
-    "src/kernelzoo_bench/case.py": "7f2fe5ab",
+    "src/kernelzoo_bench/case.py": "b2293e52",
     "src/kernelzoo_bench/measure/accuracy.py": "2ca8eaff",
     "src/kernelzoo_bench/measure/ceilings.py": "efeeff01",
     "src/kernelzoo_bench/measure/effort.py": "bd4ff42b",

@@ -32,6 +32,7 @@ TROUBLE = """
                 reference=lambda x: x * 2,
                 peers={"rival": lambda: OPS[peer]},
                 bytes_moved=1 << 24,
+                flops={"float": 2.5e3, "text": "8"}.get(peer, 0),
             )
 """
 
@@ -64,6 +65,11 @@ def test_trouble_stays_in_its_case(supervisor, ours, reason):
     assert reason in troubled.reason
     assert measure(supervisor, "fine").status == "ok"
     assert "chatter" in supervisor.output
+
+
+def test_a_count_may_be_any_number(supervisor):
+    assert measure(supervisor, "fine", "float").flops == 2500
+    assert "flops is '8'; expected a number" in measure(supervisor, "fine", "text").reason
 
 
 @pytest.mark.gpu

@@ -3,10 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from kernelzoo_bench.asv.project import Project, load_project
 from kernelzoo_bench.history.journal import Journal
 from kernelzoo_bench.history.records import CardState, CaseId, Measurement
+from kernelzoo_bench.measure import host
 from kernelzoo_bench.service import idle
 from kernelzoo_bench.service.measurer import Measurer
 from kernelzoo_bench.service.watcher import Settings, Watcher
@@ -64,3 +66,29 @@ def test_only_a_disturbed_case_is_measured_again_once_the_card_is_free(gpu, proj
     monkeypatch.setattr(Measurer, "_run", run)
     Measurer(project, project.env_dir, idle.Manners(600), print).complete("abcdef012", [])
     assert runs == [([], True, 0), ([r"^b\.Op\.\w+\(2\)$"], False, 40)]
+
+
+def test_the_cards_are_those_that_torch_sees(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("""
+import uuid
+from types import SimpleNamespace as Has
+
+print("A greeting from a site hook")
+cuda = Has(
+    is_available=lambda: True,
+    device_count=lambda: 2,
+    get_device_properties=lambda index: Has(name=f"GPU {index}", uuid=uuid.UUID(int=index)),
+)
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    monkeypatch.setattr(host, "cards", lambda: ["a card"])
+    zeros = "00000000-0000-0000-0000-00000000000"
+    assert host.visible_gpus.__wrapped__() == [("GPU 0", f"{zeros}0"), ("GPU 1", f"{zeros}1")]
+
+
+@pytest.mark.gpu
+def test_a_real_process_on_the_card_is_seen():
+    torch.zeros(1, device="cuda")
+    assert host.measured_device() == torch.cuda.get_device_name()
+    assert "other process" in idle.rivals()

@@ -16,6 +16,19 @@ def test_each_commit_is_measured_offline_and_never_the_working_tree(plain):
     assert [plain.stored(commit, "track_cost") for commit in commits[1:]] == [[2], [3]]
 
 
+def test_no_commit_finds_the_extensions_that_another_built(plain):
+    source = """
+        import os, pathlib  # As cpp_extension does, it builds only what is not there.
+        built = pathlib.Path(os.environ["TORCH_EXTENSIONS_DIR"], "op.so")
+        built.parent.mkdir(exist_ok=True)
+        built.exists() or built.write_text(str(COST))
+        COST = int(built.read_text())
+    """
+    commits = [plain.commit(source, cost=cost) for cost in (1, 2)]
+    plain.asv("run", "ALL", TORCH_EXTENSIONS_DIR=str(plain.root / "shared"))
+    assert [plain.stored(commit, "track_cost") for commit in commits] == [[1], [2]]
+
+
 def test_a_package_that_is_not_the_commits_is_refused(kernels):
     kernels.commit(DOUBLE)
     kernels.write("src/toy/__init__.py", DOUBLE + "# Edited.")
