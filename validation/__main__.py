@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import cpu, gpu, history, scale
+from . import cpu, gpu, history, performance, scale
 from .checks import Runner
 
 
@@ -37,6 +37,9 @@ def main() -> int:
     part = parts.add_parser("scale", help="time `asv publish` on long made-up histories")
     part.add_argument("--commits", nargs="+", type=int, default=[1000, 10_000])
     part.set_defaults(run=lambda runner, given: scale.run(given.commits))
+
+    part = parts.add_parser("figures", help="write docs/performance.md from results/")
+    part.set_defaults(run=lambda runner, given: performance.run())
 
     arguments = parser.parse_args()
     if arguments.keep:

@@ -1,0 +1,174 @@
+"""Write the page of current figures from the stored results."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from jinja2 import Environment, StrictUndefined
+
+from kernelzoo_bench.history import figures, tables
+from kernelzoo_bench.history.markup import escape
+from kernelzoo_bench.history.records import EAGER, OURS, Measurement
+from kernelzoo_bench.history.units import significant
+from kernelzoo_bench.site.ops import Op
+from kernelzoo_bench.site.source import Source, load
+from kernelzoo_bench.site.views import View, views_of
+
+from .targets import TARGETS, Target, lead, rival
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs" / "performance.md"
+_TARGET_CARD = "NVIDIA-H100-80GB-HBM3"
+_MILLISECONDS_FROM = 0.01
+
+
+def run() -> bool:
+    views = cards(ROOT / "results")
+    PAGE.write_text(render(views), encoding="utf-8")
+    missed = _unmet(views[0])
+    print(f"Wrote {PAGE}. On {views[0].title}, {len(missed)} of {len(TARGETS)} aims are not met.")
+    return not missed
+
+
+def cards(results_dir: Path) -> list[View]:
+    """Return each GPU's newest environment. The first is the card that the aims are for."""
+    source = Source("kernelzoo", results_dir)
+    views = views_of(load(source).tracks, source)
+    current = [view for view in views if not (view.track.on_cpu or view.superseded)]
+    if not current:
+        raise SystemExit(f"{results_dir} has no results from a GPU")
+    return sorted(current, key=lambda view: view.track.machine != _TARGET_CARD)
+
+
+def render(views: list[View]) -> str:
+    templates = Environment(undefined=StrictUndefined, keep_trailing_newline=True)
+    text = Path(__file__).with_name("performance.md.jinja").read_text(encoding="utf-8")
+    return templates.from_string(text).render(
+        card=escape(views[0].title),
+        runs=_runs(views),
+        aims=_aims(views),
+        count=len(TARGETS),
+        met=len(TARGETS) - len(_unmet(views[0])),
+        behind=_behind(views[0]),
+        family=partial(_family, views[0]),
+    )
+
+
+def _unmet(view: View) -> list[Target]:
+    values = ((target, target.value(view.measurements)) for target in TARGETS)
+    return [target for target, value in values if value is None or not target.is_met(value)]
+
+
+def _grid(header: list[str], rows: list[list[str]], text_columns: int = 1) -> str:
+    rule = ["---" if n < text_columns else "---:" for n in range(len(header))]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _runs(views: list[View]) -> str:
+    found: dict[str, dict[str, list[str]]] = {}
+    for view in views:
+        for family in view.families:
+            for result in family.results:
+                if run := result.journal.conditions:
+                    own = found.setdefault(tables.describe(run), {}).setdefault(family.name, [])
+                    own.append(f"`{result.commit[:8]}`")
+    rows = [
+        [escape(run), "; ".join(f"{name} {', '.join(commits)}" for name, commits in own.items())]
+        for run, own in found.items()
+    ]
+    return _grid(["Card and libraries", "Families and their commits"], rows, 2)
+
+
+def _aims(views: list[View]) -> str:
+    rows = []
+    for target, previous in zip(TARGETS, [None, *TARGETS], strict=False):
+        figure, own = target.figure, target.measured(views[0].measurements)
+        summary = "" if target.count == 1 else ", mean" if target.mean else ", worst"
+        shares = [median(share) for m in own if (share := figures.ceiling_share(m))]
+        repeated = previous and previous.title == target.title
+        rows.append(
+            [
+                "" if repeated else target.title,
+                figure.name + summary,
+                f"{'≤' if figure.lower_is_better else '≥'} {target.aim}{figure.unit}",
+                *(_against(target, view) for view in views),
+                f"{geometric_mean(shares):.0f}%" if shares and not repeated else "",
+            ]
+        )
+    header = ["Case", "Figure", "Aim", *(escape(view.title) for view in views), "Of ceiling"]
+    return _grid(header, rows, 2)
+
+
+def _against(target: Target, view: View) -> str:
+    value = target.value(view.measurements)
+    if value is None:
+        return "not run"
+    text = f"{value:.{1 if target.figure.unit == '%' else 2}f}"
+    if target.is_met(value):
+        return text + target.figure.unit
+    # Rounding must not make a miss look like the aim.
+    text = f"{value:.6g}" if float(text) == target.aim else text
+    return f"**{text}{target.figure.unit}, missed**"
+
+
+def _behind(view: View) -> str:
+    """Set-ups that have no peers only explain the one that has."""
+    rows = [
+        [f"`{name.partition('.')[2]}`", escape(rival(m)), f"{lead(m):.2f}×"]
+        for name, m in sorted(view.measurements.items())
+        if m.status == "ok" and figures.peers(m) and round(lead(m), 2) < 1
+    ]
+    return _grid(["Case", "Peer", "Over it"], rows, 2) if rows else "There are none."
+
+
+def _family(view: View, *names: str) -> str:
+    return "\n\n".join(_op(view, op) for op in view.ops.values() if op.family in names)
+
+
+def _op(view: View, op: Op) -> str:
+    every = [view.measurements[name] for name in op.rows if name in view.measurements]
+    timed = [m for m in every if m.status == "ok"]
+    notes = [f"- `{m.case}`: {m.status}. {escape(m.reason)}" for m in every if m.status != "ok"]
+    if not timed:
+        return "\n".join(notes)
+    first = timed[0].case.params
+    varying = [key for key in first if any(m.case.params.get(key) != first[key] for m in timed)]
+    fixed = ", ".join(f"{key} {value}" for key, value in first.items() if key not in varying)
+    slow = min(median(figures.latency(m)) for m in timed) >= _MILLISECONDS_FROM
+    columns = _columns(timed, *((1e3, "ms") if slow else (1e6, "µs")))
+    rows = [
+        [*(escape(str(m.case.params.get(key, ""))) for key in varying)]
+        + [cell(m) for cell in columns.values()]
+        for m in timed
+    ]
+    caption = f"**`{op.title}`**" + (f": {escape(fixed)}" if fixed else "")
+    return "\n\n".join([caption, _grid([*varying, *columns], rows, len(varying)), *notes])
+
+
+def _columns(
+    timed: list[Measurement], scale: float, unit: str
+) -> dict[str, Callable[[Measurement], str]]:
+    def time_of(name: str, m: Measurement) -> str:
+        own = m.timings.get(name)
+        return significant(median(own.latency_seconds) * scale) if own else ""
+
+    def peaks(m: Measurement) -> str:
+        sizes = [m.timings[name].peak_bytes / 2**20 for name in (OURS, rival(m))]
+        return " / ".join(significant(size) if size >= 1 else f"{size:.2f}" for size in sizes)
+
+    def hosts(m: Measurement) -> str:
+        samples = [m.timings[name].host_seconds for name in (OURS, rival(m))]
+        return " / ".join(significant(median(own) * 1e6) for own in samples if own)
+
+    peers = dict.fromkeys(peer for m in timed for peer in figures.peers(m))
+    columns: dict[str, Callable[[Measurement], str]] = {
+        f"Ours, {unit}": partial(time_of, OURS),
+        **{escape(name): partial(time_of, name) for name in (*peers, EAGER)},
+        "Lead": lambda m: f"{lead(m):.2f}×",
+        "Tokens/s": lambda m: f"{median(rate):,.0f}" if (rate := figures.token_rate(m)) else "",
+        "Of ceiling": lambda m: f"{median(own):.0f}%" if (own := figures.ceiling_share(m)) else "",
+        "Peak MiB": peaks,
+        "Host µs": hosts,
+    }
+    return {title: cell for title, cell in columns.items() if any(map(cell, timed))}

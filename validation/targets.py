@@ -1,0 +1,144 @@
+"""What the kernels aim for, as figures of their tracked cases."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from statistics import geometric_mean, median
+
+from kernelzoo_bench.history import figures
+from kernelzoo_bench.history.records import EAGER, OURS, Measurement
+
+Cases = Mapping[str, Measurement]
+
+
+def rival(measurement: Measurement) -> str:
+    """Name the fastest of the others, which can be eager PyTorch."""
+    others = [name for name in measurement.timings if name != OURS]
+    return min(others, key=lambda name: median(measurement.timings[name].latency_seconds))
+
+
+def lead(measurement: Measurement) -> float:
+    return median(figures.speedup(measurement, rival(measurement)))
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    of: Callable[[Measurement, Cases], float]
+    """Raises `KeyError` where the run lacks a peer or a case that it needs."""
+    unit: str = "×"
+    lower_is_better: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    title: str
+    cases: str
+    """A regular expression for the start of their names, from the class on."""
+    aim: float
+    figure: Figure
+    count: int = 1
+    mean: bool = False
+    """Whether the cases' geometric mean counts, rather than the worst of them."""
+
+    def measured(self, every: Cases) -> list[Measurement]:
+        """Return nothing unless all of its cases ran."""
+        own = [m for name, m in every.items() if re.match(rf"\w+\.{self.cases}", name)]
+        return own if [m.status for m in own] == ["ok"] * self.count else []
+
+    def value(self, every: Cases) -> float | None:
+        try:
+            values = [self.figure.of(m, every) for m in self.measured(every)]
+        except KeyError:
+            return None
+        worst = max if self.figure.lower_is_better else min
+        return (geometric_mean(values) if self.mean else worst(values)) if values else None
+
+    def is_met(self, value: float) -> bool:
+        return value <= self.aim if self.figure.lower_is_better else value >= self.aim
+
+
+def _contested(measurement: Measurement) -> Measurement:
+    if not figures.peers(measurement):
+        raise KeyError("no peer ran")
+    return measurement
+
+
+def _memory(measurement: Measurement, peer: str) -> float:
+    return measurement.timings[OURS].peak_bytes / measurement.timings[peer].peak_bytes
+
+
+def _loop_speedup(measurement: Measurement, every: Cases) -> float:
+    """A loop goes at the pace of the host or of the device, whichever is slower."""
+    eager, ours = (
+        max(median(timing.host_seconds), median(timing.latency_seconds))
+        for timing in (measurement.timings[EAGER], measurement.timings[OURS])
+    )
+    return eager / ours
+
+
+def _over_bf16(measurement: Measurement, every: Cases) -> float:
+    case = measurement.case
+    params = case.params | {"quantization": "none"}
+    wide = every[str(replace(case, suite=case.suite.removesuffix("FP8"), params=params))]
+    return median(figures.latency(wide)) / median(figures.latency(measurement))
+
+
+_LEAD = Figure("Over the fastest peer", lambda m, _: lead(_contested(m)))
+_FLASHINFER = Figure("Over FlashInfer", lambda m, _: median(figures.speedup(m, "flashinfer")))
+_COMPILE = Figure("Over `torch.compile`", lambda m, _: median(figures.speedup(m, "compile")))
+_COPY = Figure("Of copy bandwidth", lambda m, _: median(figures.ceiling_share(m)), "%")
+_LOOP = Figure("Over eager, in a loop", _loop_speedup)
+_BF16 = Figure("Over our bf16", _over_bf16)
+_HOST = Figure(
+    "Host cost over `Tensor.add_`", lambda m, _: median(figures.native_calls(m)), "×", True
+)
+_MEMORY = Figure("Of that peer's memory", lambda m, _: _memory(m, rival(_contested(m))), "×", True)
+_COMPILE_MEMORY = Figure("Of its memory", lambda m, _: _memory(m, "compile"), "×", True)
+_EXTRA = Figure("Peak, in place", lambda m, _: m.timings[OURS].peak_bytes / 2**20, " MiB", True)
+
+_SMALL_NORMS = "`fused_add_rmsnorm`, fp16, 1 to 989 rows", r"FusedAddRMSNorm\(.*'float16'"
+_GEGLU = "GEGLU MLP, 8,192 tokens of 768 → 3072", r"GEGLUMLP\(8192,"
+_GEGLU_TRAINING = "The same, forward + backward", r"GEGLUMLPTraining\(8192,"
+_LOSS = "`cross_entropy`, 4,096 × 128,256"
+_HEAD = "`linear_cross_entropy`, 8,192 rows", r"LinearCrossEntropy\(8192,"
+_SHORT_STEP = "Llama 3.1 8B step, 512 tokens", r"FullLlamaStep\(.*, 512, 'all'"
+_LONG_STEP = "The same, 4,096 tokens", r"FullLlamaStep\(.*, 4096, 'all'"
+_MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
+
+TARGETS = [
+    Target(*_SMALL_NORMS, 1.2, _FLASHINFER, 24, mean=True),
+    Target(*_SMALL_NORMS, 1, _LEAD, 24),
+    Target("The same, 16,384 × 4096", r"FusedAddRMSNormLarge\(.*'float16'", 97, _COPY),
+    Target("The same, 1 × 4096", r"FusedAddRMSNorm\(1, 4096, 'float16'", 2, _HOST),
+    Target("`rms_norm` forward + backward, 512 × 4096", r"RMSNormTraining\(512,", 1.2, _LEAD),
+    Target("The same, 16,384 × 4096", r"RMSNormTraining\(16384,", 1.08, _LEAD),
+    Target(*_GEGLU, 1.2, _LEAD),
+    Target(*_GEGLU, 0.45, _MEMORY),
+    Target(*_GEGLU_TRAINING, 1.12, _LEAD),
+    Target(*_GEGLU_TRAINING, 1, _MEMORY),
+    Target("The same, forward on 16 tokens", r"GEGLUMLP\(16,", 1.5, _LEAD),
+    Target("8,192 tokens of 2304 → 9216, both ways", r"GEGLUMLPLarge\w*\(8192,", 1, _LEAD, 2),
+    Target("`fp8_ffn_gated`, 1 to 32 tokens", r"FP8Gated\(", 1.8, _LEAD, 4),
+    Target("`fp8_ffn_residual`, 1 to 188 tokens", r"FP8Residual\(", 2, _LEAD, 4),
+    Target("Both", r"FP8(Gated|Residual)\(", 6, _LOOP, 8),
+    Target(_LOSS, r"CrossEntropy\(4096,", 1.35, _LEAD, 2),
+    Target(_LOSS, r"CrossEntropy\(4096, \d+, True", 1, _EXTRA),
+    Target("The same, 512 rows", r"CrossEntropy\(512,", 2, _LEAD, 2),
+    Target(*_HEAD, 0.95, _COMPILE),
+    Target(*_HEAD, 0.5, _COMPILE_MEMORY),
+    Target("The same, 512 rows", r"LinearCrossEntropy\(512,", 1, _LEAD),
+    Target(*_SHORT_STEP, 1.3, _LEAD),
+    Target(*_SHORT_STEP, 1, _MEMORY),
+    Target(*_LONG_STEP, 1.1, _LEAD),
+    Target(*_LONG_STEP, 1, _MEMORY),
+    *(
+        Target(f"`fused_moe`, {model}, M = {m:,}", rf"{model}MoE\({m},.*'uniform'", aim, _LEAD)
+        for model, aims in _MOE_AIMS.items()
+        for m, aim in aims.items()
+    ),
+    *(
+        Target(f"Those in FP8, by {kind}", rf"\w+MoEFP8\(.*'{kind}'", 1.5, _BF16, 6, mean=True)
+        for kind in ("tensor", "token", "block")
+    ),
+]
