@@ -18,6 +18,8 @@ SIGNATURES = {
     "asv.commands.publish:Publish.run": "conf range_spec pull",
     "asv.commands.run:run_benchmarks": "benchmarks env results",
     "asv.commands.find:run_benchmarks": "benchmarks env results",
+    "asv.runner:get_spawner": "env benchmark_dir launch_method",
+    "asv.runner:Spawner.run": "self name params_str profile_path result_file_name timeout cwd",
     "asv.config:_get_config_path": "",
     "asv.environment:Environment.__init__": "self conf python requirements tagged_env_vars",
     "asv.environment:Environment._set_commit_hash": "self commit_hash",

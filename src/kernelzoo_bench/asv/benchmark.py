@@ -1,6 +1,5 @@
 """The base class that turns a declared case into asv benchmarks."""
 
-import math
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -16,13 +15,12 @@ from ..history.records import CaseId, Measurement, Param
 from ..measure.supervisor import Supervisor
 from ..measure.waiting import WaitedCall
 from ..workload import Workload
-from .handover import JOURNAL_VARIABLE
+from .handover import JOURNAL_VARIABLE, Tracked, tracked
 
 HARNESS_REVISION = 1
 """Raise this when a change to `measure/` makes new figures incomparable with stored ones."""
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-Tracked = float | dict[str, Any]
 
 
 def _tracks(figure: Callable[..., Any], unit: str, **traits: object) -> Callable[[Method], Method]:
@@ -33,13 +31,6 @@ def _tracks(figure: Callable[..., Any], unit: str, **traits: object) -> Callable
         return method
 
     return describe
-
-
-def _tracked(samples: list[float]) -> Tracked:
-    if len(samples) > 1:
-        # asv computes a median, an interval and significance only from this shape.
-        return {"samples": [float(f"{sample:.5g}") for sample in samples], "number": 1}
-    return samples[0] if samples else math.nan
 
 
 class KernelBenchmark(ABC):
@@ -87,42 +78,42 @@ class KernelBenchmark(ABC):
     @_tracks(figures.latency, "seconds")
     def track_latency(self, *params: Param) -> Tracked:
         """Device time of one call, from a CUDA graph on a cold L2."""
-        return _tracked(figures.latency(self.measurement))
+        return tracked(figures.latency(self.measurement))
 
     @_tracks(figures.host_cost, "seconds", host_clock=True, witness="track_host_cost_vs_native")
     def track_host_cost(self, *params: Param) -> Tracked:
         """What issuing one call costs the Python thread."""
-        return _tracked(figures.host_cost(self.measurement))
+        return tracked(figures.host_cost(self.measurement))
 
     @_tracks(figures.native_calls, "x", host_clock=True)
     def track_host_cost_vs_native(self, *params: Param) -> Tracked:
         """The host cost over that of `Tensor.add_`, which takes the host's own speed out."""
-        return _tracked(figures.native_calls(self.measurement))
+        return tracked(figures.native_calls(self.measurement))
 
     @_tracks(figures.speedup, "x", higher_is_better=True)
     def track_speedup(self, *params: Param) -> Tracked:
         """Eager PyTorch's latency over ours."""
-        return _tracked(figures.speedup(self.measurement))
+        return tracked(figures.speedup(self.measurement))
 
     @_tracks(figures.speedup_vs_peer, "x", higher_is_better=True)
     def track_speedup_vs_peer(self, *params: Param) -> Tracked:
         """The fastest installed peer's latency over ours."""
-        return _tracked(figures.speedup_vs_peer(self.measurement))
+        return tracked(figures.speedup_vs_peer(self.measurement))
 
     @_tracks(figures.peak_memory, "bytes")
     def track_peak_memory(self, *params: Param) -> Tracked:
         """The most device memory that one call holds, beyond its inputs."""
-        return _tracked(figures.peak_memory(self.measurement))
+        return tracked(figures.peak_memory(self.measurement))
 
     @_tracks(figures.error, "relative")
     def track_error(self, *params: Param) -> Tracked:
         """Relative L2 error against the fp64 reference."""
-        return _tracked(figures.error(self.measurement))
+        return tracked(figures.error(self.measurement))
 
     @_tracks(figures.ceiling_share, "%", higher_is_better=True)
     def track_ceiling_share(self, *params: Param) -> Tracked:
         """GB/s or TFLOP/s, as a share of what this card was measured to reach."""
-        return _tracked(figures.ceiling_share(self.measurement))
+        return tracked(figures.ceiling_share(self.measurement))
 
 
 def _check_axes(suite: type[KernelBenchmark], name: str) -> None:
@@ -171,17 +162,17 @@ class WallClockBenchmark(KernelBenchmark):
     @_tracks(figures.latency, "seconds", witness="track_speedup")
     def track_latency(self, *params: Param) -> Tracked:
         """Wall time of one call, until the device has finished it."""
-        return _tracked(figures.latency(self.measurement))
+        return tracked(figures.latency(self.measurement))
 
     @_tracks(figures.token_rate, "tokens/s", higher_is_better=True, witness="track_speedup")
     def track_tokens_per_second(self, *params: Param) -> Tracked:
         """The case's `tokens` over its latency."""
-        return _tracked(figures.token_rate(self.measurement))
+        return tracked(figures.token_rate(self.measurement))
 
     @_tracks(figures.ceiling_share, "%", higher_is_better=True, witness="track_speedup")
     def track_ceiling_share(self, *params: Param) -> Tracked:
         """GB/s or TFLOP/s, as a share of what this card was measured to reach."""
-        return _tracked(figures.ceiling_share(self.measurement))
+        return tracked(figures.ceiling_share(self.measurement))
 
 
 @cache

@@ -1,7 +1,7 @@
 """One commit in one environment: measure its cases in one worker, then let asv collect them.
 
 Stock asv starts a process for every method and parameter, and each would start CUDA and measure
-again. Here a case is measured once, into the journal, where its `track_` methods look it up.
+again. Here a case is measured once, into the journal, and its `track_` figures are looked up.
 """
 
 import os
@@ -21,6 +21,7 @@ from ..measure.supervisor import Supervisor
 from .cells import Cell, narrowed, selected_cells
 from .environment import Layered
 from .handover import JOURNAL_VARIABLE
+from .look_ups import LookingUp, is_look_up, samples_of
 from .patching import replaced
 from .traces import add_traces
 
@@ -45,9 +46,9 @@ class CommitRunner:
 
         rounds = options.get("run_rounds") or [1]
         # Look-ups first: they list a class's cases in the order that it declares them.
-        cells = sorted(selected_cells(benchmarks), key=lambda cell: not _is_look_up(cell))
+        cells = sorted(selected_cells(benchmarks), key=lambda cell: not is_look_up(cell))
         if 1 not in rounds:  # An earlier one of several interleaved rounds, which has no look-ups.
-            cells = [cell for cell in cells if not _is_look_up(cell)]
+            cells = [cell for cell in cells if not is_look_up(cell)]
         cases = {str(cell.case): cell for cell in cells if cell.case}
         missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
         if missing:
@@ -56,7 +57,7 @@ class CommitRunner:
         problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
 
         collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
-        self._collect(collect, env, results, journal, options)
+        self._collect(collect, env, results, journal, known, options)
         if 1 in rounds and cases:
             if isinstance(env, Layered) and not options.get("quick"):
                 traced = journal.read().traces.keys() - {str(cell.case) for cell in missing}
@@ -92,7 +93,13 @@ class CommitRunner:
             results.save(self.conf.results_dir)
 
     def _collect(
-        self, benchmarks: Any, env: Any, results: Any, journal: Journal, options: dict[str, Any]
+        self,
+        benchmarks: Any,
+        env: Any,
+        results: Any,
+        journal: Journal,
+        known: dict[str, Measurement],
+        options: dict[str, Any],
     ) -> None:
         stock_add = results.add_result
 
@@ -108,25 +115,25 @@ class CommitRunner:
         groups = [(benchmarks, attributes)]
         if "rounds" in attributes:  # A second look-up would count the same samples twice.
             groups = [
-                (narrowed(benchmarks, _is_look_up), attributes | {"rounds": 1}),
-                (narrowed(benchmarks, lambda cell: not _is_look_up(cell)), attributes),
+                (narrowed(benchmarks, is_look_up), attributes | {"rounds": 1}),
+                (narrowed(benchmarks, lambda cell: not is_look_up(cell)), attributes),
             ]
         os.environ[JOURNAL_VARIABLE] = str(journal.path)
         try:
             with replaced(results, "add_result", add_and_save):
                 for group, extra in groups:
+                    spawner = partial(LookingUp, group, known, runner.get_spawner)
                     if group:
-                        runner.run_benchmarks(group, env, results, extra_params=extra, **options)
+                        with replaced(runner, "get_spawner", spawner):
+                            runner.run_benchmarks(
+                                group, env, results, extra_params=extra, **options
+                            )
         finally:
             del os.environ[JOURNAL_VARIABLE]
 
 
 def _is_of(measurement: Measurement | None, case: CaseId | None) -> bool:
     return measurement is not None and measurement.case == case
-
-
-def _is_look_up(cell: Cell) -> bool:
-    return cell.case is not None and "figure" in cell.benchmark
 
 
 def _done(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
@@ -137,8 +144,8 @@ def _done(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
     measurement = known.get(str(cell.case))
     if measurement is None or measurement.case != cell.case:
         return False
-    if measurement.status == "ok" and _is_look_up(cell):
-        return not getattr(figures, cell.benchmark["figure"])(measurement)
+    if measurement.status == "ok" and is_look_up(cell):
+        return not samples_of(cell, measurement)
     return measurement.status == "skipped"
 
 

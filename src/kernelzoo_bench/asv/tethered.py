@@ -1,5 +1,7 @@
 """Run asv's benchmark script so that it, and each process it forks, ends when asv does."""
 
+import atexit
+import gc
 import os
 import runpy
 import sys
@@ -19,4 +21,7 @@ if __name__ == "__main__":
     die_with(int(asv_process))
     os.register_at_fork(after_in_child=partial(_tether_child, os.getpid()))
     os.environ.pop("TRITON_INTERPRET", None)
+    if sys.argv[1] == "discover":  # It only imports, and collections would add a third to that.
+        gc.disable()
+        atexit.register(gc.freeze)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,6 +1,8 @@
 """The command line. Exit codes: 0 fine, 1 a regression or a wrong result, 2 could not judge."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
+    atexit.register(gc.freeze)  # A last collection over torch's objects takes most of a second.
     try:
         code: int = arguments.run(arguments)
     except UsageError as error:

@@ -1,5 +1,6 @@
 """The process that holds the GPU. It reads requests and writes replies, one JSON object a line."""
 
+import gc
 import json
 import os
 import sys
@@ -45,6 +46,7 @@ def main(parent: str, benchmark_dir: str, package: str, build: str | None = None
         sys.exit(str(error))
     device, card, conditions = process.start(package)
     conditions = replace(conditions, versions=conditions.versions | built)
+    gc.freeze()  # The collections after each case and at exit need not visit what is imported.
     send(conditions=asdict(conditions))
     for line in sys.stdin:
         request = json.loads(line)
