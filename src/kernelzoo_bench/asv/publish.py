@@ -1,5 +1,6 @@
 """`asv publish`, and the same for `kernelzoo site` and `kernelzoo watch`."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +39,8 @@ def publish(source: "Source", site: Path, conf: Any = None, repo: Any = None) ->
     from ..site.views import views_of
     from .classic import write_classic
 
+    # A history is millions of objects that all stay alive, and each collection would visit them.
+    gc.disable()
     try:
         with replacing(site, source.results_dir) as folder:
             loaded = load(source)
@@ -48,6 +51,8 @@ def publish(source: "Source", site: Path, conf: Any = None, repo: Any = None) ->
             write_pages(loaded, views, folder)
     except (OSError, GitError) as error:
         raise SiteError(f"Could not publish {site}: {error}") from None
+    finally:
+        gc.enable()
     return Published(views, loaded.notes)
 
 
