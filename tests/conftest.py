@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,8 +9,19 @@ if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it comes before any import of kernelzoo.
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
+# Or Inductor tests the C++ compiler's vector instructions anew in each process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+gc.set_threshold(50_000)
 
 pytest.register_assert_rewrite("tests.ops.promises")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports leaks at exit.
 
 
 def pytest_runtest_setup(item):

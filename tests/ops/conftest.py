@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from filelock import FileLock
 from triton.runtime import interpreter
 
 import kernelzoo  # noqa: F401 (defines the kernels before any test unsets TRITON_INTERPRET)
+from kernelzoo.norm import tiles as norm_tiles
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 
@@ -42,6 +43,9 @@ def quicker_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    # It also repeats all 32-bit arithmetic in 64 bits, for an assertion that only `debug` makes.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ def backend(request, monkeypatch):
     """The real kernels, on a GPU or else in Triton's interpreter, and the portable path."""
     if request.param == "portable":
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    if request.param == "interpreter":  # It takes milliseconds for each program, however narrow.
+        stock = norm_tiles.weight_grad
+        monkeypatch.setattr(norm_tiles, "weight_grad", lambda n: replace(stock(n), block=256))
     forget_plans()
     yield Backend(request.param, torch.device("cuda" if request.param == "cuda" else "cpu"))
     forget_plans()

@@ -92,7 +92,7 @@ def _adopt_environment(variables):
 def in_subprocess(capability, function, *arguments):
     """Call `function` on CPU tensors as if they were on such a GPU, and return its launches."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])  # Or each call would spend seconds on that import.
+    context.set_forkserver_preload(["torch", f"{__package__}.preloaded"])
     with (
         mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
         ProcessPoolExecutor(1, context, _adopt_environment, (dict(os.environ),)) as pool,

@@ -33,7 +33,7 @@ def install() -> None:
 
 def publish(source: "Source", site: Path, conf: Any = None, repo: Any = None) -> Published:
     """Raises `SiteError`, and then leaves the old site."""
-    # These bring SciPy, which no other asv command should wait for.
+    # These bring NumPy and Jinja, which no other asv command should wait for.
     from ..site.pages import write_pages
     from ..site.source import load
     from ..site.views import views_of

@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
-    atexit.register(gc.freeze)  # A last collection over torch's objects takes most of a second.
+    atexit.register(_skip_the_last_collection)
     try:
         code: int = arguments.run(arguments)
     except UsageError as error:
@@ -27,3 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return code
+
+
+def _skip_the_last_collection() -> None:
+    """Over torch's objects it takes most of a second. Triton would report its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()

@@ -19,9 +19,6 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
-from ruptures import KernelCPD
-from scipy.ndimage import median_filter
-from scipy.special import stdtrit
 
 Values = NDArray[np.float64]
 
@@ -121,6 +118,9 @@ def exact_levels(values: Sequence[float], threshold: float, floor: float = 0) ->
 
 def _segments(logs: Values, least: float) -> tuple[list[int], float]:
     """Return the edges of the levels, with both ends, and the noise of a point."""
+    # SciPy and ruptures take seconds to import, which a history of short series need not wait for.
+    from scipy.ndimage import median_filter
+
     count = len(logs)
     # Differences give the noise before the levels are known, since a step spoils only one of them.
     noise = _deviation(_without_cliffs(np.diff(logs))) / math.sqrt(2)
@@ -128,7 +128,7 @@ def _segments(logs: Values, least: float) -> tuple[list[int], float]:
     edges = [0, *_candidates(scaled), count]
     level = cache(lambda start, end: np.median(logs[start:end]))
     # Any point could have been the candidate.
-    critical = -stdtrit(max(2, _EFFICIENCY * count), _STEP_TAIL / count)
+    critical = _critical(count, _STEP_TAIL / count)
     while True:
         sizes, jumps = np.diff(edges), np.abs(np.diff([level(*ends) for ends in pairwise(edges)]))
         allowed = critical * noise * np.sqrt(1 / sizes[:-1] + 1 / sizes[1:])
@@ -136,6 +136,12 @@ def _segments(logs: Values, least: float) -> tuple[list[int], float]:
         if not strengths.size or strengths.min() >= 1:
             return edges, noise
         del edges[1 + int(strengths.argmin())]
+
+
+def _critical(points: int, tail: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(-stdtrit(max(2, _EFFICIENCY * points), tail))
 
 
 def _sharpened(logs: Values, edges: list[int]) -> list[int]:
@@ -159,6 +165,8 @@ def _without_cliffs(differences: Values) -> Values:
 
 
 def _candidates(scaled: Values) -> list[int]:
+    from ruptures import KernelCPD
+
     count, found = len(scaled), []
     for start in range(0, count, _WINDOW):
         first = max(0, start - _WINDOW_MARGIN)
@@ -173,7 +181,7 @@ def _newest_stands_out(logs: Values, edges: list[int], noise: float, least: floa
     past = logs[:-1]
     level = past[max(edges[-2], len(past) - _RECENT) :]
     change = float(logs[-1] - np.median(level))
-    critical = -stdtrit(max(2, _EFFICIENCY * len(past)), _NEWEST_TAIL)
+    critical = _critical(len(past), _NEWEST_TAIL)
     allowed = critical * noise * math.sqrt(1 + 1 / len(level))
 
     def runner_up(values: Values) -> float:
