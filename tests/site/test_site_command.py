@@ -45,11 +45,19 @@ def broken_links(folder):
 
 
 def test_stock_results_need_no_repository(tmp_path):
-    site = Site(tmp_path, outside_data("metpy_asv_results") / "results", "--title", "MetPy")
+    site = Site(tmp_path, outside_data("metpy_asv_results"), "--title", "MetPy")
     assert "MetPy benchmarks" in site.text()
     assert "time_heat_index" in site.text("ops/apparent_temp_benchmarks.TimeSuite.html")
     assert len(site.json("index.json")["revision_to_hash"]) == 59
     assert broken_links(site.path) == set()
+
+
+def test_a_project_stands_for_its_results(project, tmp_path):
+    pages = []
+    for number, folder in enumerate([project.root / "results", project.root]):
+        assert main(["site", str(folder), "--out", str(tmp_path / f"site{number}")]) == 0
+        pages.append((tmp_path / f"site{number}/index.html").read_text())
+    assert pages[0] == pages[1]
 
 
 def test_every_stored_result_opens_without_torch(tmp_path):
@@ -147,7 +155,8 @@ def test_nothing_readable_leaves_the_old_site(project, capsys):
     ("arguments", "message"),
     [
         ("nowhere", "is not a folder"),
-        (".", "did you mean"),
+        ("results/Made-up-GPU", "did you mean"),
+        ("docs", "expected the results of an asv project"),
         ("results --out .", "holds the results"),
         ("results --out docs", "not a published site"),
         ("results --out asv.conf.json", "not a published site"),

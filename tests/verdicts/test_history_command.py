@@ -185,7 +185,7 @@ def test_the_committed_results_are_read_without_torch():
 
 
 def test_another_projects_results(history):
-    document = history(outside_data("metpy_asv_results") / "results", code=1)
+    document = history(outside_data("metpy_asv_results"), code=1)
     assert document["notes"] == []
     assert document["summary"].startswith("Judged 128 series")
     assert any("a new os" in c["text"] for change in document["changes"] for c in change["causes"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..history.policy import Policy
-from ..history.results import Result, Results, ResultsError, read_results
+from ..history.results import Result, Results, ResultsError, read_results, results_in
 from ..revisions import GitError, Repository
 from . import checking, outputs, selection
 from .errors import UsageError
@@ -62,10 +62,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _source(arguments: argparse.Namespace) -> tuple[Path, Policy, Repository]:
     """A folder that is named needs no project, unless a config is named too."""
-    if arguments.results and not arguments.config:
-        return arguments.results, Policy(), Repository(arguments.results)
+    folder = arguments.results and results_in(arguments.results)
+    if folder and not arguments.config:
+        return folder, Policy(), Repository(folder)
     project, policy = checking.load(arguments.config)
-    return arguments.results or project.results_dir, policy, project.repository
+    return folder or project.results_dir, policy, project.repository
 
 
 def _ancestors(repository: Repository, branch: str | None) -> dict[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..history.markup import plain
+from ..history.results import results_in
 from ..revisions import Repository
 from . import checking, outputs
 from .errors import UsageError
@@ -67,7 +68,7 @@ def _source(arguments: argparse.Namespace) -> tuple["Source", Path]:
     from ..asv.sources import source_of
     from ..site.source import Source, commit_url
 
-    folder, config = arguments.results and arguments.results.resolve(), arguments.config
+    folder, config = arguments.results and results_in(arguments.results).resolve(), arguments.config
     if folder:
         _check_folder(folder)
     beside = folder and folder.with_name("asv.conf.json")
@@ -90,8 +91,9 @@ def _check_folder(folder: Path) -> None:
         raise UsageError(f"{folder} is not a folder; expected the results folder of an asv project")
     marks = ("benchmarks.json", "*/machine.json", "*/*-*.json")
     if any(folder.iterdir()) and not any(any(folder.glob(mark)) for mark in marks):
-        meant = [f for f in (folder / "results", folder.parent) if (f / marks[0]).exists()]
-        hint = f"did you mean {meant[0]}?" if meant else "expected the results of an asv project"
+        hint = "expected the results of an asv project"
+        if (folder.parent / marks[0]).exists():
+            hint = f"did you mean {folder.parent}?"
         raise UsageError(f"{folder} has no MACHINE/COMMIT-ENV.json; {hint}")
 
 

@@ -115,6 +115,14 @@ class Results:
         return listed and key.version in (None, traits.get("version", key.version))
 
 
+def results_in(folder: Path) -> Path:
+    """Return the results folder, given that one or the folder that holds it as `results`."""
+    for own in (folder, folder / "results"):
+        if (own / "benchmarks.json").is_file() or any(own.glob("*/machine.json")):
+            return own
+    return folder
+
+
 def read_results(
     folder: Path, order: Callable[[list[Result]], list[Result]] | None = None
 ) -> Results:
