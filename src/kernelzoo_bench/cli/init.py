@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(plain("\n  ".join([f"Wrote, in {plan.root}:", *written])))
     if plan.example:
         start = "Put your kernels in" if plan.own_function else "What is tracked is the package"
-        print(plain(f"\n{start} {plan.package_dir}/. Declare their cases as {plan.example} does."))
+        print(plain(f"\n{start} {plan.package_dir}/. Declare cases as {plan.example} does."))
         print(_NEXT)
     return 0
 

@@ -125,7 +125,11 @@ class Watcher:
         for inquiry in inquiries:
             self._log.add_inquiry(inquiry)
             verdicts = [ruling.verdict for ruling in inquiry.rulings]
-            self._say(", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts)))
+            counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
+            cases = list(dict.fromkeys(ruling.case for ruling in inquiry.rulings))
+            figures = sorted({ruling.figure or "result" for ruling in inquiry.rulings})
+            where = cases[0] if len(cases) == 1 else f"{len(cases)} cases"
+            self._say(f"{counts}: {', '.join(figures)} of {where}")
         self._memo.clear()
         return True
 
