@@ -4,7 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from . import cpu, gpu, history, performance, scale
+from kernelzoo_bench.cli import selection
+
+from . import cpu, gpu, history, performance, scale, shapes
 from .checks import Runner
 
 
@@ -26,6 +28,10 @@ def main() -> int:
 
     part = parts.add_parser("cpu", help="check on a busy CPU, and find a spill without a GPU")
     part.set_defaults(run=lambda runner, given: cpu.run(runner))
+
+    part = parts.add_parser("shapes", help="time untuned sizes, or without a GPU compile them")
+    selection.add_patterns(part)
+    part.set_defaults(run=lambda runner, given: shapes.run(given.bench))
 
     part = parts.add_parser("synthetic", help="find steps in made-up series")
     part.set_defaults(run=lambda runner, given: history.synthetic())
