@@ -16,6 +16,10 @@ gc.set_threshold(50_000)
 pytest.register_assert_rewrite("tests.ops.promises")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="skip no test for want of cores")
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -27,3 +31,7 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    has_time = HAS_GPU or len(os.sched_getaffinity(0)) >= 4 or item.config.option.thorough
+    slow = None if has_time else item.get_closest_marker("thorough")
+    if slow and (not slow.args or set(slow.args) & set(item.callspec.id.split("-"))):
+        pytest.skip("needs four cores, or --thorough")

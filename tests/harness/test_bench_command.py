@@ -23,6 +23,7 @@ def bench(project, pattern):
     )
 
 
+@pytest.mark.thorough
 def test_our_own_cases_run_away_from_the_checkout_at_the_users_sizes(tmp_path):
     command = [Path(sys.executable).with_name("kernelzoo"), "bench", "--quick", "-b", r"\.RMSNormT"]
     sizes = ["-p", "rows=3", "-p", "width=40", "--dtype", "fp16"]
@@ -56,6 +57,7 @@ def test_exit_codes(tmp_path, source, code, message):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.thorough
 def test_a_run_that_is_stopped_repeatedly_prints_the_cases_that_it_finished(tmp_path, stop):
     project = Project(tmp_path, KERNEL_BENCHMARKS)
     project.commit(f"""
@@ -99,6 +101,7 @@ def test_the_add_norm_grid_is_whole(capsys):
     assert len(capsys.readouterr().out.splitlines()) == (4 * 6 + 1) * 2
 
 
+@pytest.mark.thorough
 def test_the_fp8_blocks_print_their_regions_for_the_counts_given(tmp_path):
     command = [Path(sys.executable).with_name("kernelzoo"), "bench", "-b", "FP8(Gated|Residual)"]
     command += ["-p", "M=3", "-p", "hidden=32", "-p", "intermediate=64", "--json", "out.json"]

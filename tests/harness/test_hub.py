@@ -45,6 +45,7 @@ def bench(*arguments, **environ):
     )
 
 
+@pytest.mark.thorough
 def test_bench_measures_a_build_by_its_repository_name(tmp_path):
     redirect = f"someone/kernelzoo={build(tmp_path)}"
     done = bench("--build", "someone/kernelzoo@1", "--format", "json", LOCAL_KERNELS=redirect)

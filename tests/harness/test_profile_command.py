@@ -35,6 +35,7 @@ def ranges(folder):
 
 
 @pytest.mark.parametrize("name", [name for name in SUITES if "Step" not in name])
+@pytest.mark.thorough
 def test_every_declared_case_at_the_users_sizes(profile, name, tmp_path, capsys):
     axes = zip(SUITES[name].param_names, SUITES[name].params, strict=True)
     sizes = [f"-p{param}=48" for param, axis in axes if type(axis[0]) is int]
@@ -65,7 +66,11 @@ def test_no_profile_overwrites_another(profile, tmp_path):
     assert {p.name for p in tmp_path.iterdir()} == {s + e for s in stems for e in (".json", ".txt")}
 
 
-@pytest.mark.parametrize("arguments", [["--compile"], ["--impl", "compile"]], ids=str)
+@pytest.mark.parametrize(
+    "arguments",
+    [["--compile"], pytest.param(["--impl", "compile"], marks=pytest.mark.thorough)],
+    ids=str,
+)
 def test_compilation_is_over_before_the_trace(profile, tmp_path, arguments):
     assert profile(SMALL, *arguments) == 0
     names = [event["name"] for event in events(tmp_path)]
@@ -107,6 +112,7 @@ def test_bad_usage_is_named_and_leaves_no_file(profile, tmp_path, capsys, argume
 PARALLEL = ["ModularMoE", "-pK=64", "-pN=32", "-pexperts=6", "-pworld_size=2", "--active=2"]
 
 
+@pytest.mark.thorough
 def test_a_trace_for_each_size_and_rank(profile, tmp_path):
     parts = ["-pprepare=all_to_all_batched", "-pexperts_part=batched_triton", "-pchunk_size=4"]
     assert profile(*PARALLEL, *parts, "-pM=3,5", "-ptop_k=1,2", "-pquantization=token") == 0

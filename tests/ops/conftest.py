@@ -3,6 +3,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 import triton
+import triton.language as tl
 from filelock import FileLock
 from triton.runtime import interpreter
 
@@ -46,6 +47,31 @@ def quicker_interpreter(monkeypatch):
     # It also repeats all 32-bit arithmetic in 64 bits, for an assertion that only `debug` makes.
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def remembered_types():
+    """The interpreter works out each operand's types anew, which is a quarter of its time."""
+    numpy_type, make_block = interpreter._get_np_dtype, tl.block_type.__init__
+    numpy_types, blocks = {}, {}
+
+    def known_numpy_type(own):
+        if own.name not in numpy_types:
+            numpy_types[own.name] = numpy_type(own)
+        return numpy_types[own.name]
+
+    def known_block(self, element_ty, shape):
+        key = element_ty.name, *tl.core._unwrap_shape(shape)
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if triton.knobs.runtime.interpret:
+            patch.setattr(interpreter, "_get_np_dtype", known_numpy_type)
+            patch.setattr(tl.block_type, "__init__", known_block)
+        yield
 
 
 @dataclass(frozen=True)

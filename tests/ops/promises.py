@@ -103,6 +103,7 @@ class OpPromises:
         for width in self.widths:
             self.assert_right(self.arguments(backend.draw(), (5,), width, dtype))
 
+    @pytest.mark.thorough("interpreter")
     def test_many_rows(self, backend, dtype):
         for rows, width in [(20011, 24), (989, 111), (20011, 1000), (989, 5120)]:
             rows //= 1 if backend.name == "cuda" else 66
@@ -161,6 +162,7 @@ class OpPromises:
         assert set(torch.library.opcheck(self.custom_op, arguments).values()) == {"SUCCESS"}
 
     @pytest.mark.parametrize("dynamic", [False, True])
+    @pytest.mark.thorough("interpreter")
     def test_compiles_whole_and_equals_eager(self, backend, dynamic):
         torch.compiler.reset()
         compiled = torch.compile(
@@ -207,6 +209,7 @@ class OpPromises:
                 self.runner()(*self.arguments(Draw(torch.device("cpu")), (rows,), width, dtype))
 
     @pytest.mark.parametrize("capability", [80, 90])
+    @pytest.mark.thorough("80")
     def test_compiles_for_the_gpu(self, capability):
         if capability not in self.architectures:
             pytest.skip("the op does not support this architecture")

@@ -215,6 +215,7 @@ def test_opcheck(backend, region):
 
 
 @pytest.mark.parametrize(("region", "dynamic"), [("gated", False), ("residual", True)])
+@pytest.mark.thorough("interpreter")
 def test_compiles_whole_and_equals_eager(backend, region, dynamic):
     def twice(named, out, scratch):
         op(region)(**named, out=out, hidden_scratch=scratch)

@@ -32,6 +32,7 @@ def _call_each(cases):
 
 
 @pytest.mark.parametrize("capability", [89, 90])
+@pytest.mark.thorough("89")
 def test_targets_take_two_launches_and_all_compile_to_fp8_products(capability):
     launches = offline_gpu.in_subprocess(capability, _call_each, TARGETS + BEYOND)
     steps = [launch.name.split("_")[1] for launch in launches]

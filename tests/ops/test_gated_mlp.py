@@ -106,6 +106,7 @@ class TestGatedMlp(DifferentiablePromises):
         self.assert_right_without_grad(self.small(backend)[:4])
 
     @pytest.mark.parametrize("activation", ACTIVATIONS)
+    @pytest.mark.thorough("gelu", "silu")
     def test_decode_shapes(self, backend, dtype, activation, monkeypatch):
         monkeypatch.setattr(self, "options", {"activation": activation})
         if (backend.name, dtype) == ("interpreter", torch.float32):
@@ -363,6 +364,7 @@ class TestGatedMlp(DifferentiablePromises):
         (90, [(2900, 1608, 4040)], torch.float16, "gelu", "projection_bwd_tma"),
     ],
 )
+@pytest.mark.thorough("80", "silu", "gelu")
 def test_real_sizes_compile_well(capability, shapes, dtype, activation, expected):
     launches = offline_gpu.in_subprocess(capability, launch_shapes, shapes, dtype, activation)
     assert any(expected in launch.name for launch in launches)

@@ -69,6 +69,7 @@ def test_a_copy_of_a_loaded_build_loads_too(folder, build, tmp_path):
         assert_same_bits(package.swiglu(gate, gate), kz.swiglu(gate, gate))
 
 
+@pytest.mark.thorough
 def test_a_script_for_liger_changes_only_the_repository(folder):
     script = f"""if True:
         import sys, torch

@@ -111,7 +111,9 @@ def test_options_and_bias_in_pieces(backend, dtype, small_pieces, reduction, opt
     assert_right(inputs, biased, reduction=reduction, **OPTIONS[options])
 
 
-@pytest.mark.parametrize(("rows", "wide_rows"), [(40, 7), (105, CLASSES)])
+@pytest.mark.parametrize(
+    ("rows", "wide_rows"), [(40, 7), pytest.param(105, CLASSES, marks=pytest.mark.thorough)]
+)
 def test_frequent_labels_are_rounded_once(backend, small_pieces, monkeypatch, rows, wide_rows):
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
     assert tiles.pieces(rows, 8, CLASSES, 2, weight_grad=True).wide_rows == wide_rows

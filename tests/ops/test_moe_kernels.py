@@ -53,10 +53,11 @@ def shared_offsets(ptx, instruction):
 @pytest.mark.parametrize(
     ("capability", "cases", "persistent"),
     [
-        (80, [(1, "none"), (2000, "none")], False),
-        (89, [(1, "tensor"), (2000, "block")], False),
+        pytest.param(80, [(1, "none"), (2000, "none")], False, marks=pytest.mark.thorough),
+        pytest.param(89, [(1, "tensor"), (2000, "block")], False, marks=pytest.mark.thorough),
         (90, [(1, "none"), (16, "block"), (100, "token")], False),
-        (90, [(5000, "none"), (2000, "token"), (2000, "block")], True),
+        (90, [(5000, "none")], True),
+        pytest.param(90, [(2000, "token"), (2000, "block")], True, marks=pytest.mark.thorough),
     ],
 )
 def test_all_compile_well(capability, cases, persistent):

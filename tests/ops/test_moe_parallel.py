@@ -112,6 +112,7 @@ def mistakes_reach_every_rank():
 
 
 @pytest.mark.parametrize("size", TOKENS)
+@pytest.mark.thorough("1", "4")
 def test_ranks_equal_one_rank(size):
     """One rank with a GPU uses NCCL."""
     run_ranks(size, every_pair)
@@ -142,6 +143,7 @@ def survive(rank, store, report):
         report.write_text(str(raised))
 
 
+@pytest.mark.thorough
 def test_the_rank_that_is_left_gets_an_error_without_a_supervisor(tmp_path):
     context, report = multiprocessing.get_context("spawn"), tmp_path / "report"
     ranks = [context.Process(target=survive, args=(r, tmp_path / "store", report)) for r in (0, 1)]

@@ -125,6 +125,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("projection", PROJECTIONS)
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.thorough("interpreter")
 def test_a_changed_projection_is_called_as_a_module(backend, change, projection):
     theirs, mine = pair(backend)
     results(mine, *inputs(backend))

@@ -59,6 +59,7 @@ def test_bad_constructor_arguments_are_named(arguments):
 
 
 @pytest.mark.parametrize("config", [LlamaConfig, Gemma2Config])
+@pytest.mark.thorough("interpreter")
 def test_a_model_keeps_its_loss_and_gradients_and_compiles_whole(backend, config):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 50, "head_dim": 16}

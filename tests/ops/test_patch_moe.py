@@ -44,6 +44,7 @@ def test_patched_logits_match(stock, device):
 
 
 @pytest.mark.parametrize("patched", [True, False], ids=["patched", "registered"])
+@pytest.mark.thorough("mixtral")
 def test_compiles_whole(stock, device, patched):
     model, tokens = copy.deepcopy(stock), batch(device)["input_ids"]
     if patched:

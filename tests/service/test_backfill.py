@@ -27,6 +27,7 @@ def test_jobs_merge_into_one_history_and_a_failed_one_is_retried(clone):
     assert [clone.stored(commit, "track_cost") for commit in commits] == [[1], [2], [3]]
 
 
+@pytest.mark.thorough
 def test_a_kill_leaves_no_job_and_the_next_run_does_the_rest(clone):
     broken = clone.add("broken", source="import no_such_module")
     clone.add("a")

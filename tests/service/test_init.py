@@ -58,6 +58,7 @@ class Installed:
         return done.stdout + done.stderr
 
 
+@pytest.mark.thorough
 def test_a_new_user_with_a_wheel_and_an_empty_repository(tmp_path, repository):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

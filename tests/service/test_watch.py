@@ -66,6 +66,7 @@ def test_after_a_kill_nothing_is_lost_or_done_twice(clone):
     assert clone.measured() == set(commits)
 
 
+@pytest.mark.thorough
 def test_it_gets_past_a_commit_that_does_not_import_and_a_lost_remote(clone):
     clone.add("first")
     clone.run("watch", "--once")

@@ -43,6 +43,7 @@ def test_the_host_clock_needs_a_larger_change(tmp_path):
     assert row(project.asv("compare", "HEAD~", "HEAD", code=1), "cost")[0] == "+"
 
 
+@pytest.mark.thorough
 def test_compare_picks_this_machine_and_says_what_to_run(plain):
     two_sides(plain)
     plain.asv("run", "-m", "elsewhere")
@@ -76,6 +77,7 @@ def test_different_versions_cannot_be_judged(plain):
     assert "Nothing could be compared" in plain.asv("compare", "main", "HEAD", code=2)
 
 
+@pytest.mark.thorough
 def test_find_looks_for_the_drop_in_a_speedup(plain):
     commits = [plain.commit(speedup=speedup) for speedup in (2, 2, 1.5, 1.5, 1.5, 1.5, 3)]
     assert f"regression found: {commits[2][:8]}" in plain.asv("find", "HEAD", "track_speedup")
@@ -93,6 +95,7 @@ def test_find_uses_the_configured_launch_method(tmp_path):
     assert project.stored(commits[1], "track_forked") == [1]
 
 
+@pytest.mark.thorough
 def test_find_names_the_commit_that_added_a_buffer(kernels):
     lean, wasteful = "def double(x): return x + x", "def double(x): return x.clone() + x"
     commits = [kernels.commit(source) for source in (lean, wasteful, wasteful)]

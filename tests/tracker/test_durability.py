@@ -37,7 +37,7 @@ def test_a_kill_keeps_finished_benchmarks_and_leaves_no_child(tmp_path):
     assert project.stored(commit, "track_z") == [7]
 
 
-@pytest.mark.parametrize("again", ["NEW", "HEAD"])
+@pytest.mark.parametrize("again", [pytest.param("NEW", marks=pytest.mark.thorough), "HEAD"])
 def test_a_kill_keeps_finished_cases_and_the_next_run_resumes(kernels, again):
     commit = kernels.commit(HANG + "\n    def double(x): return (len(x) == 32 and hang()) or x + x")
     kill_when_it_hangs(kernels, "run", "-b", "Double.track_latency")
@@ -57,6 +57,7 @@ def test_two_runs_at_once_each_measure_their_own_commit(tmp_path):
     assert "Waiting for another asv run" in output
 
 
+@pytest.mark.thorough
 def test_a_later_failure_does_not_erase_a_figure(kernels):
     commit = kernels.commit(
         "import os\ndef double(x): return 1 / 0 if 'BUSY' in os.environ else x + x"
@@ -68,6 +69,7 @@ def test_a_later_failure_does_not_erase_a_figure(kernels):
     assert kernels.stored(commit, "Double.track_latency") == before
 
 
+@pytest.mark.thorough
 def test_a_truncated_file_is_set_aside_and_rebuilt_from_the_journal(kernels):
     commit = kernels.commit(DOUBLE)
     kernels.asv("run", "-b", "Double.track_latency")
@@ -97,6 +99,7 @@ def test_a_write_that_fails_half_way_leaves_the_old_file(tmp_path):
         ("find", "--skip-save", "HEAD", "track_cost"),
     ],
 )
+@pytest.mark.thorough
 def test_unsaved_runs_store_nothing(plain, command):
     for _ in range(3):
         plain.commit()

@@ -3,6 +3,8 @@
 import json
 import math
 
+import pytest
+
 from ..toys import DOUBLE
 
 BOTH = DOUBLE + "def triple(x): return x * 3\n"
@@ -36,12 +38,14 @@ def test_one_process_measures_all_cases_and_each_class_keeps_its_own(kernels, tm
     assert {"torch", "triton"} <= kernels.journal(commit).read().conditions.versions.keys()
 
 
+@pytest.mark.thorough
 def test_extra_rounds_do_not_count_samples_twice(kernels):
     commit = kernels.commit(BOTH)
     kernels.asv("run", "-b", "Triple.track_latency", "-a", "rounds=2")
     assert len(kernels.stored(commit, "Triple.track_latency", "samples")[0]) == 21
 
 
+@pytest.mark.thorough
 def test_time_call_covers_headline_shapes_and_sets_up_once(kernels, tmp_path):
     source = (kernels.root / "benchmarks/bench.py").read_text()
     counted = (
@@ -55,6 +59,7 @@ def test_time_call_covers_headline_shapes_and_sets_up_once(kernels, tmp_path):
     assert (tmp_path / "made").read_text().split() == ["8", "8"]  # Once to judge, once to time.
 
 
+@pytest.mark.thorough
 def test_a_comment_in_a_benchmark_keeps_its_history(kernels):
     kernels.commit(BOTH)
     path, described = kernels.root / "benchmarks/bench.py", kernels.root / "results/benchmarks.json"
@@ -68,6 +73,7 @@ def test_a_comment_in_a_benchmark_keeps_its_history(kernels):
     assert versions_after("params = [[64]]", "revision = 2") == {"1.1", "1.2"}
 
 
+@pytest.mark.thorough
 def test_a_missing_op_is_skipped_and_a_broken_package_fails(kernels):
     no_package, lacking, broken = (
         kernels.commit(s) for s in (None, DOUBLE, "import no_such_module")
@@ -91,6 +97,7 @@ def test_a_wrong_result_is_never_timed_and_fails_the_comparison(kernels):
     assert "2 newly failing" in kernels.asv("compare", "main", "HEAD", code=1)
 
 
+@pytest.mark.thorough
 def test_a_bare_run_measures_only_what_is_missing(kernels):
     commit = kernels.commit(DOUBLE)
     kernels.asv("run", "-b", r"Double.track_latency\(16")
@@ -103,6 +110,7 @@ def test_a_bare_run_measures_only_what_is_missing(kernels):
     assert len(kernels.journal_entries(commit, "case")) == 4
 
 
+@pytest.mark.thorough
 def test_the_benchmarks_work_without_the_plugin(kernels):
     kernels.commit(BOTH)
     kernels.configure(plugins=[], environment_type="existing")

@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 from ..site.sites import Site, made_up, slower_from
 from ..toys import DOUBLE, Project
 
 
+@pytest.mark.thorough
 def test_only_a_falling_speedup_is_a_regression(plain):
     commits = [plain.commit(speedup=speedup) for speedup in [2] * 3 + [4] * 3 + [3] * 3]
     plain.asv("run", "ALL", "-b", "speedup")
@@ -16,6 +19,7 @@ def test_only_a_falling_speedup_is_a_regression(plain):
     assert (len(site.json("index.json")["revision_to_hash"]), site.feed()) == (5, [])
 
 
+@pytest.mark.thorough
 def test_the_site_shows_a_feature_branch_and_what_an_earlier_run_measured(kernels):
     older = kernels.commit(DOUBLE)
     kernels.asv("run", "HEAD", "-b", "Triple.track_latency")

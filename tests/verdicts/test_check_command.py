@@ -87,6 +87,7 @@ def test_a_crash_and_a_hang_cost_only_their_cases(project):
     assert "no result within 2 s" in report["cases"][3]["reason"]
 
 
+@pytest.mark.thorough
 def test_an_acceptance_excuses_only_the_change_that_brings_it(project):
     entry = {"cases": "Double", "figure": "cpu_time", "reason": "Now twice as careful"}
     project.configure(check={"accept": [entry]})

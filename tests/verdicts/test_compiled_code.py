@@ -72,6 +72,7 @@ def test_a_check_catches_a_lost_wgmma(project):
     assert any("Not compiled: it needs a real GPU" in note for note in report["notes"])
 
 
+@pytest.mark.thorough
 def test_asv_stores_the_facts_and_sees_a_spill_but_not_a_moved_line(project):
     first = project.git("rev-parse", "HEAD")
     second = project.commit(toy("x * x", ", num_warps=1, maxnreg=24", "# A.\n        # B."))
