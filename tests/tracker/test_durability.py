@@ -1,6 +1,7 @@
 """No finished result is lost to a kill or to a second run."""
 
 import json
+import os
 
 import pytest
 
@@ -88,6 +89,19 @@ def test_a_write_that_fails_half_way_leaves_the_old_file(tmp_path):
         storage._write_json(path, {"a": "x" * 100_000, "b": object()})
     assert json.loads(path.read_text()) == {"old": 1}
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_write_survives_another_job_making_its_folder_first(tmp_path, monkeypatch):
+    stock_mkdir = os.mkdir
+
+    def lose_the_race(path, *args):
+        stock_mkdir(path, *args)
+        stock_mkdir(path, *args)
+
+    monkeypatch.setattr(os, "mkdir", lose_the_race)
+    path = tmp_path / "results" / "here" / "machine.json"
+    storage._write_json(path, {"machine": "here"})
+    assert json.loads(path.read_text()) == {"machine": "here"}
 
 
 @pytest.mark.parametrize(

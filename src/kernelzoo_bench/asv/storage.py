@@ -28,6 +28,7 @@ def install() -> None:
 
 def _write_json(path: str, *args: Any, **options: Any) -> None:
     unfinished = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")  # Nodes share process ids.
+    unfinished.parent.mkdir(parents=True, exist_ok=True)  # asv fails if another job is first.
     try:
         _stock_write_json(unfinished, *args, **options)
         unfinished.replace(path)
