@@ -1,7 +1,5 @@
 """Rival mixtures of experts with SiLU. They take x, w1, w2, the routing, and any weight scales."""
 
-import os
-
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -54,7 +52,6 @@ def scaled_grouped_mm(
 
 
 def liger() -> Function:
-    """It waits for the GPU. Its autotuner takes minutes a shape, and so is off unless set."""
-    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+    """It waits for the GPU."""
     moe = require("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction.apply")
     return lambda x, w1, w2, weights, ids: moe(x, w1, w2, ids, weights)
