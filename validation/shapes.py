@@ -1,6 +1,9 @@
 """Look for cliffs at sizes that the tracked cases do not have."""
 
-from collections.abc import Iterator, Sequence
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from statistics import median
 
@@ -8,6 +11,8 @@ from kernelzoo_bench.cli.selection import matcher
 from kernelzoo_bench.history import figures, tables
 from kernelzoo_bench.history.records import EAGER, CaseId, Measurement, Param, is_cpu
 from kernelzoo_bench.history.traces import Trace
+from kernelzoo_bench.measure.ahead import Errand, compile_ahead, workers_for
+from kernelzoo_bench.measure.effort import Effort
 from kernelzoo_bench.measure.supervisor import Supervisor
 from kernelzoo_bench.suites import load_suites
 
@@ -15,6 +20,7 @@ from .checks import REPOSITORY
 
 _FOLDER = REPOSITORY.path / "benchmarks"
 _LEAST_LEAD = 0.95
+_EFFORT = Effort(rounds=7, warm_up_rounds=3)
 _TOKENS = (3, 300, 3000)
 _WIDTHS = (2880, 5120, 7168)
 _VOCABULARIES = (50_257, 151_936)
@@ -52,21 +58,34 @@ def cases() -> list[CaseId]:
 
 def run(patterns: list[str]) -> bool:
     wanted, suites = matcher(patterns), load_suites(_FOLDER)
-    chosen, short = [case for case in cases() if wanted(str(case))], 0
-    with Supervisor(_FOLDER) as supervisor:
+    chosen = [Errand(case, suites[case.suite].timeout) for case in cases() if wanted(str(case))]
+    short = []
+    with _supervisor({}) as supervisor:
         conditions = supervisor.start()
         compiling = is_cpu(conditions.device)
         print("No GPU: compiling for sm_90." if compiling else tables.describe(conditions))
-        for case in chosen:
-            limit = suites[case.suite].timeout
+        if not compiling and (workers := workers_for(len(chosen))):
+            compile_ahead(chosen, _supervisor, workers, partial(print, file=sys.stderr))
+        for errand in chosen:
+            case, limit = errand.case, errand.timeout_seconds
             if compiling:
                 fine, text = judge_code(supervisor.trace(case, timeout_seconds=limit))
             else:
-                fine, text = judge_speed(supervisor.measure(case, timeout_seconds=limit))
-            short += not fine
+                measured = supervisor.measure(case, timeout_seconds=limit, effort=_EFFORT)
+                fine, text = judge_speed(measured)
+            short += [errand] * (not fine)
             print(f"{' ' if fine else '!'} {case}: {text}", flush=True)
-    print(f"{short} of {len(chosen)} cases fall short.")
+        for errand in [] if compiling else short:  # Tracing comes last, since it slows a process.
+            print(errand.case)
+            trace = supervisor.trace(errand.case, timeout_seconds=errand.timeout_seconds)
+            for kernel in trace.kernels:
+                print(f"{1e6 * (kernel.seconds or 0):10.1f} µs  {kernel.name[:80]}", flush=True)
+    print(f"{len(short)} of {len(chosen)} cases fall short.")
     return bool(chosen) and not short
+
+
+def _supervisor(variables: Mapping[str, str]) -> Supervisor:
+    return Supervisor(_FOLDER, environ={**os.environ, **variables})
 
 
 def judge_speed(measurement: Measurement) -> tuple[bool, str]:
@@ -75,7 +94,8 @@ def judge_speed(measurement: Measurement) -> tuple[bool, str]:
     rivals = [EAGER, *figures.peers(measurement)]
     lead, rival = min((median(figures.speedup(measurement, name)), name) for name in rivals)
     absent = "".join(f"; no {name} ({why})" for name, why in measurement.absent_peers.items())
-    return lead >= _LEAST_LEAD, f"{lead:.2f}× {rival}{absent}"
+    microseconds = 1e6 * median(figures.latency(measurement))
+    return lead >= _LEAST_LEAD, f"{microseconds:.1f} µs, {lead:.2f}× {rival}{absent}"
 
 
 def judge_code(trace: Trace) -> tuple[bool, str]:

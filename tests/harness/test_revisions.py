@@ -28,7 +28,7 @@ REVIEWED = {
     "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",
     "benchmarks/llama_peers.py": "a25b6057",
-    "benchmarks/moe_peers.py": "cbce92ca",
+    "benchmarks/moe_peers.py": "ee5cfd43",
     "benchmarks/peers.py": "a5ee2308",
     "benchmarks/references/fp8.py": "bfab87bf",
     "benchmarks/references/loss.py": "972c0b5a",
@@ -40,11 +40,11 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/accuracy.py": "2ca8eaff",
     "src/kernelzoo_bench/measure/ceilings.py": "efeeff01",
     "src/kernelzoo_bench/measure/effort.py": "bd4ff42b",
-    "src/kernelzoo_bench/measure/harness.py": "2e4a9f82",
+    "src/kernelzoo_bench/measure/harness.py": "fc7d3085",
     "src/kernelzoo_bench/measure/memory.py": "10294f5d",
     "src/kernelzoo_bench/measure/ring.py": "4a879c02",
-    "src/kernelzoo_bench/measure/timers.py": "42fcf7af",
-    "src/kernelzoo_bench/measure/waiting.py": "ddc5d0c5",
+    "src/kernelzoo_bench/measure/timers.py": "3c62c0c4",
+    "src/kernelzoo_bench/measure/waiting.py": "63519dc2",
 }
 TIMERS = ("ceilings", "effort", "harness", "memory", "ring", "timers", "waiting", "accuracy")
 

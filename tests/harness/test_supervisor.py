@@ -1,5 +1,6 @@
 """One case's crash, hang or fault does not take the others with it."""
 
+import os
 from textwrap import dedent
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from kernelzoo_bench.history import figures
 from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.measure.ahead import Errand, compile_ahead
 from kernelzoo_bench.measure.effort import QUICK
 from kernelzoo_bench.measure.supervisor import Supervisor, WorkerError
 
@@ -93,3 +95,18 @@ def test_benchmarks_that_do_not_import_are_reported(tmp_path):
     (tmp_path / "__init__.py").write_text("raise SystemError('planted')")
     with pytest.raises(WorkerError, match="SystemError: planted"), Supervisor(tmp_path) as broken:
         broken.start()
+
+
+def test_compiling_ahead_calls_each_case_and_outlives_those_that_fail(supervisor, tmp_path):
+    cases = [CaseId("Trouble", {"ours": ours, "peer": "fine"}, "1") for ours in ("crash", "fine")]
+    lines = []
+    compile_ahead(
+        [Errand(case, 120) for case in cases],
+        lambda variables: Supervisor(tmp_path, environ=os.environ | variables),
+        workers=1,
+        report=lines.append,
+    )
+    outcomes = dict(line.split(") ", 1) for line in lines)
+    crashed, fine = (outcomes[str(case)[:-1]] for case in cases)
+    assert crashed.startswith("not compiled") and "Segmentation fault" in crashed
+    assert fine.startswith("compiled")

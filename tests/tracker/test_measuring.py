@@ -56,7 +56,7 @@ def test_time_call_covers_headline_shapes_and_sets_up_once(kernels, tmp_path):
     kernels.asv("run", "-b", "Double.time_call")
     assert kernels.stored(commit, "Double.time_call", "params") == [["8"]]
     assert len(kernels.stored(commit, "Double.time_call", "samples")[0]) >= 10
-    assert (tmp_path / "made").read_text().split() == ["8", "8"]  # Once to judge, once to time.
+    assert (tmp_path / "made").read_text().split() == ["8"]
 
 
 @pytest.mark.thorough

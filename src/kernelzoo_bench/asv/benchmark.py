@@ -13,7 +13,7 @@ from ..history import figures
 from ..history.journal import Journal
 from ..history.records import CaseId, Measurement, Param
 from ..measure.supervisor import Supervisor
-from ..measure.waiting import WaitedCall
+from ..measure.waiting import REPEAT, WaitedCall
 from ..workload import Workload
 from .handover import JOURNAL_VARIABLE, Tracked, tracked
 
@@ -40,7 +40,7 @@ class KernelBenchmark(ABC):
     """One list of values for each name. They must be the same on every machine."""
     param_names: ClassVar[Sequence[str]] = ()
     headline: ClassVar[Sequence[Sequence[Param]] | None] = None
-    """The parameter lists of `time_call`, which starts a process for each. Default: the first."""
+    """The parameter lists of `time_call`. Default: the first."""
     revision: ClassVar[int] = 1
     """Raise this when the case changes enough that its history should start again."""
     timeout: ClassVar[float] = 300
@@ -149,7 +149,7 @@ def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
         params=suite.headline or [axis[:1] for axis in suite.params],
         number=1,
         rounds=1,
-        repeat=(10, 100, 1.0),
+        repeat=REPEAT,
         kernel_case=True,
         host_clock=True,
     )

@@ -5,6 +5,7 @@ again. Here a case is measured once, into the journal, and its `track_` figures 
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,9 +20,10 @@ from ..history.records import CaseId, Conditions, Measurement, is_cpu
 from ..measure.effort import FULL, QUICK
 from ..measure.supervisor import Supervisor
 from .cells import Cell, narrowed, selected_cells
+from .compiling import compile_missing
 from .environment import Layered
 from .handover import JOURNAL_VARIABLE
-from .look_ups import LookingUp, is_look_up, samples_of
+from .look_ups import LookingUp, is_look_up, is_waited, samples_of
 from .patching import replaced
 from .traces import add_traces
 
@@ -51,9 +53,14 @@ class CommitRunner:
             cells = [cell for cell in cells if not is_look_up(cell)]
         cases = {str(cell.case): cell for cell in cells if cell.case}
         missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
+        new_supervisor = partial(_supervisor, benchmarks.benchmark_dir, env)
         if missing:
             self._save(results)
-            known |= _measure(missing, benchmarks.benchmark_dir, env, results, journal, options)
+            if not is_cpu(results.params["device"]):
+                timed = [(c.case, c.benchmark["timeout"]) for c in missing if c.case]
+                compile_missing(timed, env, Path(self.conf.env_dir), new_supervisor)
+            waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
+            known |= _measure(missing, waited, new_supervisor(), env, results, journal, options)
         problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
 
         collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
@@ -67,7 +74,7 @@ class CommitRunner:
                         for n, c in cases.items()
                         if n not in traced
                     ],
-                    partial(_supervisor, benchmarks.benchmark_dir, env),
+                    new_supervisor,
                     journal,
                     on_cpu=is_cpu(results.params["device"]),
                     uses_triton=env.uses_triton,
@@ -107,6 +114,7 @@ class CommitRunner:
             stock_add(*args, **kwargs)
             self._save(results)
 
+        waited = _is_plain(options)
         options = options | {
             "record_samples": True,
             "launch_method": options.get("launch_method") or self.conf.launch_method,
@@ -122,7 +130,7 @@ class CommitRunner:
         try:
             with replaced(results, "add_result", add_and_save):
                 for group, extra in groups:
-                    spawner = partial(LookingUp, group, known, runner.get_spawner)
+                    spawner = partial(LookingUp, group, known, waited, runner.get_spawner)
                     if group:
                         with replaced(runner, "get_spawner", spawner):
                             runner.run_benchmarks(
@@ -130,6 +138,11 @@ class CommitRunner:
                             )
         finally:
             del os.environ[JOURNAL_VARIABLE]
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    """Whether nothing was asked of `time_call` that only a process of asv's own would do."""
+    return not any(options.get(name) for name in ("quick", "profile", "extra_params"))
 
 
 def _is_of(measurement: Measurement | None, case: CaseId | None) -> bool:
@@ -156,9 +169,11 @@ def _would_lose(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool
     return unmeasured and not util.is_na(cell.stored(results))
 
 
-def _supervisor(benchmark_dir: str, env: Any) -> Supervisor:
+def _supervisor(
+    benchmark_dir: str, env: Any, variables: Mapping[str, str] | None = None
+) -> Supervisor:
     python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
-    environ = os.environ | env.env_vars
+    environ = os.environ | env.env_vars | dict(variables or {})
     if isinstance(env, Layered):
         environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
         environ |= env.package_variables
@@ -168,7 +183,8 @@ def _supervisor(benchmark_dir: str, env: Any) -> Supervisor:
 
 def _measure(
     cells: list[Cell],
-    benchmark_dir: str,
+    waited: set[str],
+    supervisor: Supervisor,
     env: Any,
     results: Any,
     journal: Journal,
@@ -177,7 +193,7 @@ def _measure(
     timeout = (options.get("extra_params") or {}).get("timeout")
     measured = {}
     try:
-        with _supervisor(benchmark_dir, env) as run:
+        with supervisor as run:
             conditions = run.start()
             _check_worker(conditions, env, results)
             journal.add_run(conditions)
@@ -192,6 +208,7 @@ def _measure(
                     cell.case,
                     timeout_seconds=timeout or cell.benchmark["timeout"],
                     effort=QUICK if options.get("quick") else FULL,
+                    waited=str(cell.case) in waited,
                 )
                 journal.add_case(measurement)
                 measured[str(cell.case)] = measurement

@@ -19,7 +19,13 @@ def is_look_up(cell: Cell) -> bool:
     return cell.case is not None and "figure" in cell.benchmark
 
 
+def is_waited(cell: Cell) -> bool:
+    return cell.case is not None and cell.benchmark["name"].endswith(".time_call")
+
+
 def samples_of(cell: Cell, measurement: Measurement) -> list[float]:
+    if is_waited(cell):
+        return measurement.waited_seconds
     samples: list[float] = getattr(figures, cell.benchmark["figure"])(measurement)
     return samples
 
@@ -31,16 +37,25 @@ class LookingUp:
         self,
         benchmarks: Any,
         known: Mapping[str, Measurement],
+        waited: bool,
         new_spawner: Callable[..., Any],
         *arguments: Any,
         **options: Any,
     ) -> None:
+        """`waited` is whether the worker's samples will do for `time_call`."""
+
+        def answered(cell: Cell) -> bool:
+            if waited and is_waited(cell):
+                measurement = known[str(cell.case)]
+                return measurement.status != "ok" or bool(measurement.waited_seconds)
+            return is_look_up(cell)
+
         cells = list(selected_cells(benchmarks))
         self._known = known
         self._cells = {
             cell.benchmark["name"] + f"-{cell.index}" * bool(cell.benchmark["params"]): cell
             for cell in cells
-            if is_look_up(cell) and not cell.benchmark.get("setup_cache_key")
+            if answered(cell) and not cell.benchmark.get("setup_cache_key")
         }
         needed = len(self._cells) < len(cells)
         self._stock: Any = new_spawner(*arguments, **options) if needed else None

@@ -69,6 +69,8 @@ class Measurement:
     wall_clock: bool = False
     """Whether a GPU's latencies include the host's time, and are not from a graph."""
     tokens: int = 0
+    waited_seconds: list[float] = field(default_factory=list)
+    """The samples of `time_call`, where a run asked for them."""
 
 
 @dataclass(frozen=True)

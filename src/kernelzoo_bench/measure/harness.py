@@ -200,10 +200,11 @@ def _time(
     if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         return latency, {}, steady
     if waiting:  # Afterwards, since the GPU idles in their loops and its clocks would drift.
-        latency |= timers.loop_times(waiting, ring, device, effort.rounds)
+        latency |= timers.loop_times(waiting, ring, device, effort.rounds, brief=[EAGER])
     total, step = torch.ones(2, 4096, device=device)
+    rivals = runs.keys() - {OURS}
     runs[_NATIVE] = lambda *inputs: total.add_(step)
-    host = timers.host_times(runs, ring, device, min(effort.rounds, _HOST_ROUNDS))
+    host = timers.host_times(runs, ring, device, min(effort.rounds, _HOST_ROUNDS), brief=rivals)
     return latency, host, steady
 
 

@@ -12,7 +12,10 @@ from ..suites import Suite
 from ..workload import Workload
 from . import host
 from .card import Card, cards
+from .memory import held_bytes
 from .timers import steady_cpu
+
+_MOST_KEPT_BYTES = 1 << 30
 
 
 def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
@@ -63,8 +66,12 @@ def declared(
 def clean_up(device: torch.device) -> bool:
     """Free the last case's memory, and return whether the device can still be used."""
     gc.collect()
+    if held_bytes(device) > _MOST_KEPT_BYTES:
+        gc.unfreeze()
+        gc.collect()
     if device.type != "cuda":
         return True
+    gc.freeze()  # Cases import large libraries, which later collections need not visit.
     try:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

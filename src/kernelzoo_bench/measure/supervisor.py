@@ -68,12 +68,14 @@ class Supervisor:
         effort: Effort = FULL,
         any_size: bool = False,
         hub_peers: Sequence[str] = (),
+        waited: bool = False,
     ) -> Measurement:
         """Measure `case`. A peer that brings the worker down is left out of a second try."""
         without: dict[str, str] = {}
         request = {
             "case": asdict(case),
-            "trace": False,
+            "task": "measure",
+            "waited": waited,
             "effort": asdict(effort),
             "any_size": any_size,
             "without": without,
@@ -94,8 +96,14 @@ class Supervisor:
 
     def trace(self, case: CaseId, *, timeout_seconds: float) -> Trace:
         """Find what `case` runs. A supervisor that traces must not measure, before or after."""
-        result, _ = self._ask({"case": asdict(case), "trace": True}, timeout_seconds)
+        result, _ = self._ask({"case": asdict(case), "task": "trace"}, timeout_seconds)
         return Trace(case, "failed", result) if isinstance(result, str) else convert(result, Trace)
+
+    def rehearse(self, case: CaseId, timeout_seconds: float, peers: bool) -> str:
+        """Compile `case`, and return why that failed, if it did. Do not measure afterwards."""
+        request = {"case": asdict(case), "task": "rehearse", "peers": peers}
+        result, _ = self._ask(request, timeout_seconds)
+        return result if isinstance(result, str) else str(result["reason"])
 
     def _ask(
         self, request: Mapping[str, object], timeout_seconds: float

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cache, partial
 from statistics import median
 from typing import TypeVar
@@ -21,6 +21,7 @@ _WARM_UP_SECONDS = (0.1, 2.0)  # At least, and at most.
 _STEADY_WITHIN = 0.01
 # Few enough that the launch queue never fills and makes the host wait for the GPU.
 _HOST_CALLS = 64
+_BRIEF_CALLS, _BRIEF_SECONDS = 8, 0.002
 _LOOP_SECONDS = 0.02
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
@@ -91,14 +92,23 @@ def device_times(graphs: Mapping[str, Graph], rounds: int) -> Samples:
 
 
 def host_times(
-    runs: Mapping[str, Callable[..., object]], ring: Ring, device: torch.device, rounds: int
+    runs: Mapping[str, Callable[..., object]],
+    ring: Ring,
+    device: torch.device,
+    rounds: int,
+    brief: Container[str] = (),
 ) -> Samples:
-    """Time back-to-back calls from Python. On a GPU that is the cost of issuing them."""
+    """Time back-to-back calls from Python. On a GPU that is the cost of issuing them.
+
+    After their first sample, those in `brief` make only as many calls as fill a short one.
+    """
     samples: Samples = {name: [] for name in runs}
-    sets = ring.sets[:_HOST_CALLS]
     gc.disable()
     try:
         for name, run in in_turn(runs, rounds):
+            sets = ring.sets[:_HOST_CALLS]
+            if name in brief and samples[name]:
+                sets = sets[: max(_BRIEF_CALLS, math.ceil(_BRIEF_SECONDS / samples[name][0]))]
             ring.restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
             ring.restore()
@@ -114,14 +124,24 @@ def host_times(
 
 
 def loop_times(
-    runs: Mapping[str, Callable[..., object]], ring: Ring, device: torch.device, rounds: int
+    runs: Mapping[str, Callable[..., object]],
+    ring: Ring,
+    device: torch.device,
+    rounds: int,
+    brief: Container[str] = (),
 ) -> Samples:
-    """Time back-to-back calls from Python, until the device has finished the last of them."""
+    """Time back-to-back calls from Python, until the device has finished the last of them.
+
+    For those in `brief`, a first call that fills a sample is the sample.
+    """
     samples: Samples = {name: [] for name in runs}
     for name, run in in_turn(runs, rounds):
         ring.restore()
         # One call takes the processor's caches back, and shows how many more will fill a sample.
         once = waited_seconds(partial(run, *ring.sets[0]), device)
+        if name in brief and once >= _LOOP_SECONDS:
+            samples[name].append(once)
+            continue
         sets = ring.sets[: min(_HOST_CALLS, math.ceil(_LOOP_SECONDS / once))]
         ring.restore()
         samples[name].append(waited_seconds(partial(_each, run, sets), device) / len(sets))

@@ -1,8 +1,10 @@
 """The call behind `time_*`: what a Python caller waits for one result."""
 
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
+from timeit import Timer
 
 import torch
 
@@ -10,6 +12,10 @@ from ..case import Case, Draw
 from ..workload import Workload
 from .ring import Ring
 from .timers import steady_cpu, synchronize
+
+REPEAT = (10, 100, 1.0)
+"""As asv has it: the least and the most samples, and the seconds after which the least will do."""
+_WARM_UP_SECONDS = 0.1
 
 
 class WaitedCall:
@@ -35,3 +41,20 @@ class WaitedCall:
     def call(self) -> None:
         self._run()
         synchronize(self._device)
+
+    def close(self) -> None:
+        self._set_up.close()
+
+
+def waited_samples(case: Case | Workload) -> list[float]:
+    """Sample as asv would, without the seconds that its process takes to start CUDA."""
+    least, most, seconds = REPEAT
+    samples: list[float] = []
+    with closing(WaitedCall(case)) as waited:
+        timer = Timer(waited.call, waited.reset)
+        warm = time.perf_counter() + _WARM_UP_SECONDS
+        while time.perf_counter() < warm:
+            timer.timeit(1)
+        while len(samples) < (most if time.perf_counter() < warm + seconds else least):
+            samples.append(timer.timeit(1))
+    return samples

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -23,7 +23,9 @@ from . import harness, process, workloads
 from .effort import Effort
 from .failures import summary
 from .gpu import Gpu
+from .rehearsal import rehearse
 from .tether import die_with
+from .waiting import waited_samples
 
 if TYPE_CHECKING:
     from .tracer import Compiler, Tracer
@@ -52,8 +54,10 @@ def main(parent: str, benchmark_dir: str, package: str, build: str | None = None
         request = json.loads(line)
         case_id = CaseId(**request["case"])
         result: Measurement | Trace
-        if request["trace"]:
+        if request["task"] == "trace":
             result = _trace(suites[case_id.suite], case_id, device)
+        elif request["task"] == "rehearse":
+            result = _rehearse(suites[case_id.suite], case_id, device, request["peers"])
         else:
             result = _attempt(suites[case_id.suite], case_id, device, request, send)
             if card and result.status == "ok":
@@ -80,7 +84,7 @@ def _attempt(
         if isinstance(case, Case):
             case, measure = loading.with_hub_peers(case, request["hub_peers"]), harness.measure
         with _nvtx_range(str(case_id), device):
-            return measure(
+            result = measure(
                 case_id,
                 case,
                 device,
@@ -88,9 +92,22 @@ def _attempt(
                 without=request["without"],
                 announce=lambda stage: send(stage=stage, peer=stage in case.peers),
             )
+        if request["waited"] and result.status == "ok":
+            send(stage="time_call", peer=False)
+            result = replace(result, waited_seconds=harness.short(waited_samples(case)))
+        return result
     except Exception as error:
         traceback.print_exc()
         return Measurement(case_id, "failed", summary(error))
+
+
+def _rehearse(suite: Suite, case_id: CaseId, device: torch.device, peers: bool) -> Measurement:
+    try:
+        with suppress(Unavailable):
+            rehearse(process.declared(suite, case_id, device, any_size=False), device, peers)
+    except Exception as error:
+        return Measurement(case_id, "failed", summary(error))
+    return Measurement(case_id, "skipped")
 
 
 def _trace(suite: Suite, case_id: CaseId, device: torch.device) -> Trace:
