@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.references.fp8 import FP8
 from kernelzoo.fp8 import tiles
-from kernelzoo.runtime.device import Device
+from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 
@@ -17,8 +17,13 @@ from .fp8_blocks import REGIONS, TARGETS, arguments, assert_right, nans, op, ten
 from .promises import assert_same_bits
 
 CPU = Draw(torch.device("cpu"))
-BEYOND = [("residual", 600, 528, 4112), ("gated", 3, 8208, 8448), ("gated", 2500, 1024, 2048)]
-"""Between them: a kernel of its own for x, ragged tiles, folds, and the largest tiles."""
+BEYOND = [
+    ("residual", 600, 528, 4112),
+    ("gated", 3, 8208, 8448),
+    ("gated", 2500, 1024, 2048),
+    ("gated", 1930, 2064, 4080),
+]
+"""Between them: a kernel of its own for x, ragged tiles, folds, and every persistent tile."""
 
 
 def _call_each(cases):
@@ -76,6 +81,14 @@ def test_resident_tiles_cover_the_depth_and_fit(multiprocessors):
                 assert tile.shared_bytes + 1024 * tile.spare_kib <= device.shared_bytes
                 assert tile.tokens * tile.fold >= 8 * tile.warps * 16 // (tile.channels * tile.fold)
     assert resident > 100
+
+
+def test_the_larger_cases_reach_every_persistent_tile():
+    device, chosen = Device(0, 90, 132, 227 << 10), set()
+    for _, rows, depth, width in BEYOND:
+        sizes = tiles.Product(rows, depth, width), tiles.Product(rows, width, depth)
+        chosen.update(tiles.block(device, *sizes, 1))
+    assert chosen >= tiles._PERSISTENT_COSTS.keys()
 
 
 @pytest.mark.parametrize("fold", [2, 4])
@@ -195,9 +208,23 @@ def test_any_sizes_on_a_gpu(cuda, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_any_sizes_in_persistent_tiles(cuda, monkeypatch, seed):
+    if not describe(torch.device("cuda", 0)).warp_groups:
+        pytest.skip("needs sm_90")
+    pick, tile = random.Random(seed), list(tiles._PERSISTENT_COSTS)[seed % 3]
+    monkeypatch.setattr(tiles, "block", lambda *given: tiles.Tiles(tile, tile, given[-1] > 1))
+    rows, depth, width, out_width = (unit * pick.randint(65, 300) for unit in (1, 16, 16, 16))
+    dtype = cuda.dtypes[seed // 4]
+    named = arguments(cuda.draw(seed), REGIONS[seed % 2], (rows,), depth, width, dtype, out_width)
+    assert_right(named)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 1040])
 @pytest.mark.parametrize("region", REGIONS)
-def test_over_two_billion_hidden_values(whole_card, region):
-    named = _case(whole_card, region, 8, 64, 4096)
+def test_over_two_billion_hidden_values(whole_card, region, depth):
+    named = _case(whole_card, region, 8, depth, 4096)
     repeats = 2**31 // (8 * 4096) + 1
     tiled = {name: named[name].repeat(repeats, 1) for name in {"x", "gate", "residual"} & {*named}}
     out, expected = op(region)(**named | tiled), assert_right(named).float()

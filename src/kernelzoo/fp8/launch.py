@@ -17,7 +17,7 @@ from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div
 from . import kernels, tiles
 from .arguments import BUFFERS, FP8, UNIT, Block, Scales
-from .tiles import Product, Resident, Streamed
+from .tiles import Persistent, Product, Streamed, Tile
 
 Again = Callable[[Block, Scales], Tensor]
 
@@ -77,8 +77,8 @@ def _unreadable(example: Block) -> list[str]:
         if name in ("gate", "residual", "out"):
             return _stride(tensor, example.out_shape) is not None
         if name == "x":
-            stride = layout.row_stride(tensor)
-            return stride is not None and stride % UNIT == 0
+            stride = layout.row_stride(tensor)  # TMA takes no rows that overlap.
+            return stride is not None and stride % UNIT == 0 and stride >= tensor.shape[-1]
         return tensor.is_contiguous()
 
     named = example._asdict().items()
@@ -109,9 +109,11 @@ def _steps(
             steps.append((_input(device, up, x_stride), (*x, "input_scratch", "input_reciprocal")))
         x, x_stride = ("input_scratch", "nothing"), up.depth
     if up.rows * up.width:
-        tensors = (*x, "up_weight", "up_bias", "down_inverse_scale", "hidden_scratch")
-        launch = _up(device, chosen.up, up, x_stride=x_stride)
-        steps.append((launch, (*tensors, "up_alpha", "input_reciprocal", "hidden_reciprocal")))
+        names = ("up_weight", "up_bias", "down_inverse_scale", "hidden_scratch", "up_alpha")
+        leading: tuple[str, ...] = (*x, *names, "input_reciprocal", "hidden_reciprocal")
+        if isinstance(chosen.up, Persistent):  # It cannot quantise x.
+            leading = (x[0], *names, "hidden_reciprocal")
+        steps.append((_up(device, chosen.up, up, x_stride=x_stride), leading))
     if down.rows * down.width:
         by_rows = ("gate", "residual", "out")
         strides = {f"{n}_stride": _stride(getattr(example, n), example.out_shape) for n in by_rows}
@@ -136,7 +138,7 @@ def _input(device: Device, sizes: Product, stride: int) -> Launch:
     )
 
 
-def _up(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Launch:
+def _up(device: Device, tile: Tile, sizes: Product, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_up_streamed, device, tile, sizes, **strides)
     from . import hopper_launch
@@ -144,7 +146,7 @@ def _up(device: Device, tile: Resident | Streamed, sizes: Product, **strides: ob
     return hopper_launch.up(device, tile, sizes, **strides)
 
 
-def _down(device: Device, tile: Resident | Streamed, sizes: Product, **strides: object) -> Launch:
+def _down(device: Device, tile: Tile, sizes: Product, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_down_streamed, device, tile, sizes, **strides)
     from . import hopper_launch

@@ -78,9 +78,28 @@ class Streamed:
     prefetch: bool = False
 
 
+@dataclass(frozen=True)
+class Persistent:
+    """A tile of `persistent_kernels`."""
+
+    channels: int
+    stages: int
+    lag: int = 0
+    """By how many steps the second warp group trails the first at the end of a run."""
+    run: int = _LARGE_RUN_DEPTH // 128
+    """Steps for each separate sum."""
+    band: int = 16
+    """How many tiles of tokens run side by side."""
+    tokens: int = 128
+    step: int = 128
+
+
+Tile = Resident | Streamed | Persistent
+
+
 class Tiles(NamedTuple):
-    up: Resident | Streamed
-    down: Resident | Streamed
+    up: Tile
+    down: Tile
     quantizes_first: bool
     """Whether x gets a kernel of its own, instead of being quantised by each program reading it."""
 
@@ -104,7 +123,9 @@ def block(device: Device, up: Product, down: Product, x_bytes: int) -> Tiles:
         crowded = fused.programs(up) + second.programs(down) > device.multiprocessors
         first = replace(fused, spare_kib=crowded * ceil_div(wanted - fused.shared_bytes, 1024))
     return Tiles(
-        first or _streamed(device, up), second or _streamed(device, down), x_bytes > 1 and not fused
+        first or _persistent(device, up) or _streamed(device, up),
+        second or _persistent(device, down) or _streamed(device, down),
+        x_bytes > 1 and not fused,
     )
 
 
@@ -159,6 +180,28 @@ def _resident_down(device: Device, sizes: Product, room: int) -> Resident | None
 
     shapes = [(64, 1), (32, 1), (16, 1), (8, 1), (64, 2), (64, 4)]
     return min(_residents(device, sizes, shapes), key=cost, default=None)
+
+
+# The microseconds that a tile takes for each step, and to finish, on a full H100.
+_PERSISTENT_COSTS = {
+    Persistent(256, stages=4, lag=2): (0.75, 4.0),
+    Persistent(128, stages=6): (0.43, 1.8),
+    Persistent(64, stages=8): (0.36, 0.8),
+}
+
+
+def _persistent(device: Device, sizes: Product) -> Persistent | None:
+    """Plain kernels are as fast where one sum will do, and have smaller tiles for few tokens."""
+    few = sizes.rows <= 64 or 3 * sizes.tiles(128, 64) < device.multiprocessors
+    if few or sizes.depth <= _LARGE_RUN_DEPTH:
+        return None
+
+    def cost(tile: Persistent) -> float:
+        waves = ceil_div(sizes.tiles(tile.tokens, tile.channels), device.multiprocessors)
+        each_step, finish = _PERSISTENT_COSTS[tile]
+        return waves * (each_step * ceil_div(sizes.depth, tile.step) + finish)
+
+    return min(_PERSISTENT_COSTS, key=cost)
 
 
 _LARGEST_FIRST = (

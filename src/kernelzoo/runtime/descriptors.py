@@ -10,7 +10,7 @@ import torch
 
 from .device import Device
 from .gluon import TensorDescriptor, gl
-from .launcher import Launch
+from .launcher import Launch, Pick
 from .triton_internals import Encode
 
 Describe = Callable[[Any], Any]
@@ -67,13 +67,23 @@ class DescribedLaunch(Launch):
         self._matrices = matrices
 
     def run(self, *tensors: Any) -> None:
-        pointers = tensors[len(self._matrices) :]
         if direct := self._direct_route():
-            encoded: list[object] = []
-            for encode, describe, t in zip(direct.encoders, self._matrices, tensors, strict=False):
-                encoded += _encoded(encode, describe, t.data_ptr())
-            encoded += [0 if t is None else t.data_ptr() for t in pointers]
-            self._launch_directly(direct, encoded)
+            addresses = [0 if t is None else t.data_ptr() for t in tensors]
+            self._launch_directly(direct, self._described(addresses))
         else:
-            described = [describe(t) for describe, t in zip(self._matrices, tensors, strict=False)]
-            self._launch_publicly([*described, *pointers], aligned=True)
+            self._launch_publicly(tensors, aligned=True)
+
+    def _described(self, leading: Sequence[Any]) -> list[object]:
+        assert self._direct
+        encoded: list[object] = []
+        for arguments in zip(self._direct.encoders, self._matrices, leading, strict=False):
+            encoded += _encoded(*arguments)
+        encoded += leading[len(self._matrices) :]
+        return encoded
+
+    def _encoding(self, pick: Pick) -> Pick:
+        return lambda arguments: self._described(pick(arguments))
+
+    def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
+        described = [describe(t) for describe, t in zip(self._matrices, leading, strict=False)]
+        super()._launch_publicly([*described, *leading[len(described) :]], aligned)

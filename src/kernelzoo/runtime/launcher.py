@@ -1,6 +1,6 @@
 """A kernel launch with everything but its tensors decided in advance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from operator import itemgetter
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from .device import Device
 from .dispatch import current_device, current_stream
 from .triton_internals import DirectLaunch, direct_launch
+
+Pick = Callable[[Sequence[Any]], Sequence[Any]]
 
 _address = torch.Tensor.data_ptr
 
@@ -51,6 +53,10 @@ class Launch:
     def _direct_route(self) -> DirectLaunch | None:
         return self._direct if self._direct and current_device() == self._index else None
 
+    def _encoding(self, pick: Pick) -> Pick:
+        """From a picker of addresses to one of what the direct route takes."""
+        return pick
+
     def _launch_directly(self, direct: DirectLaunch, leading: Sequence[object]) -> None:
         direct.function(current_stream(self._index), *direct.fixed, *leading, *self._others)
 
@@ -84,7 +90,9 @@ class Chain:
             leading = pick(arguments)
             aligned = gcd(16, *[t.data_ptr() for t in leading if isinstance(t, torch.Tensor)]) == 16
             launch._launch_publicly(leading, aligned)
-        direct = [(*s._direct[:2], pick, s._others) for s, pick in self._steps if s._direct]
+        direct = [
+            (*s._direct[:2], s._encoding(pick), s._others) for s, pick in self._steps if s._direct
+        ]
         if len(direct) == len(self._steps):
             self._direct = direct
 

@@ -16,7 +16,7 @@ from .pairs import packed, widened
 
 GROUP_ROWS = gl.constexpr(64)
 STEP = gl.constexpr(64)
-"""The depth of a stage: one swizzled line of 128 bytes."""
+"""The depth of a stage in 16-bit values: one swizzled line of 128 bytes."""
 
 
 @jit
@@ -75,7 +75,7 @@ def advance(stage, phase, STAGES: gl.constexpr):
 
 
 @jit
-def _feed(
+def feed(
     x_desc, weight_descs, weight_buffers, ring, grid, LINEAR: gl.constexpr, STEPS: gl.constexpr
 ):
     """LINEAR weights are [columns, depth], as `nn.Linear` has them; others are [depth, columns]."""
@@ -86,7 +86,7 @@ def _feed(
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
         row, column = corner(tile, grid, 0)
         rows = row, corner(tile, grid, 1)[0]
-        for depth in range(0, STEPS * STEP, STEP):
+        for depth in range(0, STEPS * x_desc.block_shape[1], x_desc.block_shape[1]):
             mbarrier.wait(emptied.index(stage), phase)
             done = filled.index(stage)
             mbarrier.expect(done, BYTES)
@@ -111,8 +111,13 @@ def release(ring, next_stage, wanted):
 
 
 @jit
-def multiply(sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP: gl.constexpr):
-    """Issue steps `first` to `end` of a tile, and leave the last one running."""
+def multiply(
+    sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP: gl.constexpr, released=0
+):
+    """Issue steps `first` to `end` of a tile, and leave the last one running.
+
+    The caller has handed back the stages of the steps before `released`.
+    """
     x_buffers, weight_buffers, filled, _ = ring
     for step in range(first, end):
         mbarrier.wait(filled.index(stage), phase)
@@ -121,7 +126,7 @@ def multiply(sums, stage, phase, ring, first, end, LINEAR: gl.constexpr, GROUP: 
             weight = weight.permute((1, 0))
         running = hopper.warpgroup_mma(x, weight, sums, use_acc=step > 0, is_async=True)
         sums = hopper.warpgroup_mma_wait(1, [running])
-        release(ring, stage, step > 0)
+        release(ring, stage, step > released)
         stage, phase = advance(stage, phase, filled.shape[0])
     return sums, stage, phase
 
@@ -218,7 +223,7 @@ def run_tiles(
                 _work,
                 (ring, grid, outputs, finish, OPTION, WEIGHTS, PARTS, PIECES, LINEAR, STEPS, 1),
             ),
-            (_feed, (x_desc, weight_descs, weight_buffers, ring, grid, LINEAR, STEPS)),
+            (feed, (x_desc, weight_descs, weight_buffers, ring, grid, LINEAR, STEPS)),
         ],
         [4, 1],
         [240, 24],
