@@ -36,6 +36,7 @@ class FP8Gated(KernelBenchmark):
 
     param_names = ["region", "M", "hidden", "intermediate"]
     params = [["gated"], [1, 8, 21, 32], [1024], [4096]]
+    routine = {"M": [1, 32]}
 
     def case(self, region: str, tokens: int, hidden: int, intermediate: int) -> Case:
         if region not in ("gated", "residual"):
@@ -61,6 +62,7 @@ class FP8Residual(FP8Gated):
     """`fp8_ffn_residual`, which also quantises its input."""
 
     params = [["residual"], [1, 51, 144, 188], [512], [2048]]
+    routine = {"M": [1, 188]}
 
 
 class FP8Large(FP8Gated):

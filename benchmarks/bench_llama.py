@@ -33,6 +33,7 @@ class LlamaStep(WallClockBenchmark):
     param_names = ["model", "layers", "batch", "sequence", "kernels"]
     params = [[LLAMA], [2], [1], [512, 4096], _KERNELS]
     headline = [[LLAMA], [2], [1], [512], ["all"]]
+    routine = {"sequence": [512], "kernels": ["all"]}
 
     def case(self, model: str, layers: int, batch: int, sequence: int, kernels: str) -> Workload:
         return _step(model, layers, batch, sequence, kernels)
@@ -44,6 +45,7 @@ class FullLlamaStep(WallClockBenchmark):
     param_names = ["model", "batch", "sequence", "kernels"]
     params = [[LLAMA], [1], [512, 4096], _KERNELS]
     headline = [[LLAMA], [1], [512], ["all"]]
+    routine = {"kernels": []}
     timeout = 900
 
     def case(self, model: str, batch: int, sequence: int, kernels: str) -> Workload:

@@ -42,6 +42,7 @@ class CrossEntropy(WallClockBenchmark):
     param_names = ["rows", "classes", "inplace_backward", "dtype"]
     params = [[512, 4096], [128256], [False, True], ["bfloat16"]]
     headline = [[4096], [128256], [False], ["bfloat16"]]
+    routine = {"rows": [4096], "inplace_backward": [False]}
 
     def case(self, rows: int, classes: int, inplace_backward: bool, dtype: str) -> Case:
         case = _of_logits(rows, classes, dtype, inplace_backward)
@@ -55,6 +56,7 @@ class CrossEntropyKernels(KernelBenchmark):
     param_names = ["rows", "classes", "dtype"]
     params = [[32, 512], [50257, 128256], ["bfloat16"]]
     headline = [[512], [128256], ["bfloat16"]]
+    routine = {"rows": [512]}
     options: ClassVar[dict[str, Any]] = {}
 
     def case(self, rows: int, classes: int, dtype: str) -> Case:
@@ -74,6 +76,7 @@ class LinearCrossEntropy(WallClockBenchmark):
     param_names = ["rows", "hidden", "classes", "dtype"]
     params = [[512, 8192], [4096], [128256], ["bfloat16"]]
     headline = [[8192], [4096], [128256], ["bfloat16"]]
+    routine = {"rows": [8192]}
     loss_gradient: ClassVar[float] = 1.0
 
     def case(self, rows: int, hidden: int, classes: int, dtype: str) -> Case:
@@ -104,4 +107,5 @@ class LinearCrossEntropy(WallClockBenchmark):
 class ScaledLinearCrossEntropy(LinearCrossEntropy):
     """The same where the loss is divided before `backward`, as by gradient accumulation."""
 
+    routine = {"rows": []}
     loss_gradient = 1 / 3

@@ -20,6 +20,7 @@ class GEGLUMLP(KernelBenchmark):
     param_names = ["tokens", "hidden", "intermediate", "dtype"]
     params = [[1, 16, 32, 128, 1024, 8192], [768], [3072], ["bfloat16"]]
     headline = [[8192], [768], [3072], ["bfloat16"]]
+    routine = {"tokens": [16, 128, 8192]}
     activation: ClassVar[str] = "gelu_tanh"
     training: ClassVar[bool] = False
 
@@ -62,6 +63,7 @@ class GEGLUMLPTraining(GEGLUMLP):
     """Forward and backward, with gradients for x and all three weights."""
 
     params = [[1024, 8192], [768], [3072], ["bfloat16"]]
+    routine = {"tokens": [8192]}
     training = True
 
 
@@ -70,12 +72,14 @@ class GEGLUMLPLarge(GEGLUMLP):
 
     params = [[16, 8192], [2304], [9216], ["bfloat16"]]
     headline = [[8192], [2304], [9216], ["bfloat16"]]
+    routine = {"tokens": [8192]}
 
 
 class GEGLUMLPLargeTraining(GEGLUMLPLarge):
     """Forward and backward at Gemma 2 2B's sizes."""
 
     params = [[8192], [2304], [9216], ["bfloat16"]]
+    routine = {"tokens": []}
     training = True
 
 
@@ -84,6 +88,7 @@ class SwiGLUMLP(GEGLUMLP):
 
     params = [[1, 32, 4096], [4096], [14336], ["bfloat16"]]
     headline = [[4096], [4096], [14336], ["bfloat16"]]
+    routine = {"tokens": [1]}
     activation = "silu"
 
 
@@ -99,6 +104,7 @@ class GatedActivationTraining(KernelBenchmark):
 
     param_names = ["op", "rows", "width", "dtype"]
     params = [["geglu", "swiglu"], [128, 8192], [3072], ["bfloat16"]]
+    routine = {"op": ["swiglu"], "rows": [8192]}
 
     def case(self, op: str, rows: int, width: int, dtype: str) -> Case:
         element = dtype_named(dtype)

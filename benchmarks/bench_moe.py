@@ -138,6 +138,7 @@ class Qwen3MoE(KernelBenchmark):
     param_names = ["M", "top_k", "experts", "K", "N", "routing", "quantization"]
     params = [[1, 64, 4096], [8], [128], [2048], [768], [*_SKEWS], ["none"]]
     headline = [[64], *params[1:5], ["uniform"], ["none"]]
+    routine = {"routing": ["uniform"]}
 
     def case(self, *params: Any) -> Case:
         return Layer(*params).case(require("kernelzoo", "fused_moe"))
@@ -146,6 +147,7 @@ class Qwen3MoE(KernelBenchmark):
 class Qwen3MoEFP8(Qwen3MoE):
     params = [*Qwen3MoE.params[:5], ["uniform"], ["tensor", "token", "block"]]
     headline = [[64], *params[1:6], ["block"]]
+    routine = {"M": [64], "quantization": ["tensor", "block"]}
 
 
 class MixtralMoE(Qwen3MoE):
@@ -153,11 +155,13 @@ class MixtralMoE(Qwen3MoE):
 
     params = [[1, 64, 4096], [2], [8], [4096], [14336], [*_SKEWS], ["none"]]
     headline = [[64], *params[1:5], ["uniform"], ["none"]]
+    routine = {"M": [64, 4096], "routing": ["uniform"]}
 
 
 class MixtralMoEFP8(Qwen3MoE):
     params = [*MixtralMoE.params[:5], *Qwen3MoEFP8.params[5:]]
     headline = [[64], *params[1:6], ["block"]]
+    routine = {"M": [4096], "quantization": ["token"]}
 
 
 class WideMoE(Qwen3MoE):
@@ -165,6 +169,7 @@ class WideMoE(Qwen3MoE):
 
     params = [[64], [4, 1], [32], [7168], [1024], [*_SKEWS], ["none"]]
     headline = [axis[:1] for axis in params]
+    routine = {"top_k": [4], "routing": ["skewed"]}
 
 
 class ModularMoE(KernelBenchmark):
@@ -173,6 +178,7 @@ class ModularMoE(KernelBenchmark):
     param_names = ["world_size", "prepare", "experts_part", "chunk_size", *Qwen3MoE.param_names]
     params = [[1], ["local"], ["grouped_mm", "triton"], [32768], [64], [4], *WideMoE.params[2:5]]
     params += [["uniform"], ["none"]]
+    routine = {"experts_part": ["grouped_mm"]}
 
     def case(self, ranks: int, prepare: str, experts: str, chunk_size: int, *params: Any) -> Case:
         _check("prepare", prepare, _PREPARE)

@@ -36,6 +36,7 @@ class FusedAddRMSNorm(KernelBenchmark):
     param_names = ["rows", "width", "dtype"]
     params = [[1, 19, 99, 989], [111, 500, 1024, 3072, 4096, 8192], ["float16", "bfloat16"]]
     headline = [[1, 989], [4096], ["float16"]]
+    routine = {"rows": [1, 989], "width": [111, 4096], "dtype": ["float16"]}
 
     def case(self, rows: int, width: int, dtype: str) -> Case:
         element = dtype_named(dtype)
@@ -58,6 +59,7 @@ class FusedAddRMSNormLarge(FusedAddRMSNorm):
 
     params = [[16384], [4096], ["float16", "bfloat16"]]
     headline = [[16384], [4096], ["float16"]]
+    routine = {"dtype": ["float16"]}
 
 
 class RMSNorm(KernelBenchmark):
@@ -65,6 +67,7 @@ class RMSNorm(KernelBenchmark):
 
     param_names = ["rows", "width", "dtype"]
     params = [[1, 512, 16384], [4096], ["bfloat16"]]
+    routine = {"rows": [1, 512]}
 
     def case(self, rows: int, width: int, dtype: str) -> Case:
         element = dtype_named(dtype)
@@ -112,6 +115,7 @@ class AddRMSNormTraining(KernelBenchmark):
 
     param_names = ["rows", "width", "dtype"]
     params = [[512, 16384], [4096], ["bfloat16"]]
+    routine = {"rows": [512]}
 
     def case(self, rows: int, width: int, dtype: str) -> Case:
         element = dtype_named(dtype)

@@ -17,6 +17,7 @@ class AdamW(KernelBenchmark):
 
     param_names = ["hidden", "intermediate", "dtype"]
     params = [[4096], [14336], ["bfloat16", "float32"]]
+    routine = {"dtype": ["bfloat16"]}
 
     def case(self, hidden: int, intermediate: int, dtype: str) -> Case:
         element = dtype_named(dtype)

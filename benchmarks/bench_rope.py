@@ -15,6 +15,7 @@ class RopeTraining(KernelBenchmark):
 
     param_names = ["positions", "key_heads", "width", "dtype"]
     params = [[512, 4096], [8], [128], ["bfloat16"]]
+    routine = {"positions": [512]}
 
     def case(self, positions: int, key_heads: int, width: int, dtype: str) -> Case:
         element = dtype_named(dtype)

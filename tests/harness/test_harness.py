@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kernelzoo_bench.asv.benchmark import KernelBenchmark
 from kernelzoo_bench.case import Case, Unavailable, require
 from kernelzoo_bench.history import figures
 from kernelzoo_bench.history.records import CaseId
@@ -95,6 +96,13 @@ def test_require_tells_missing_from_broken(tmp_path, monkeypatch):
             require(module, name)
     with pytest.raises(ModuleNotFoundError, match="its_missing_dependency"):
         require("half_installed", "f")
+
+
+@pytest.mark.parametrize("routine", [{"rows": [3]}, {"size": [1]}, {"rows": 1}, [[1]]], ids=str)
+def test_routine_values_must_be_declared_ones(routine):
+    declared = {"param_names": ["rows"], "params": [[1, 2]], "routine": routine}
+    with pytest.raises(TypeError, match=r"Suite.routine is .*'rows': \[1, 2\]"):
+        type("Suite", (KernelBenchmark,), declared)
 
 
 def test_a_ring_keeps_strides_and_gives_each_call_its_own_memory():

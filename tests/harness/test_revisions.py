@@ -16,14 +16,14 @@ from kernelzoo_bench.suites import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
-    "benchmarks/bench_fp8.py": "7617a51c",
-    "benchmarks/bench_llama.py": "62f85627",
-    "benchmarks/bench_loss.py": "5daf8746",
-    "benchmarks/bench_mlp.py": "61986b54",
-    "benchmarks/bench_moe.py": "e06a222b",
-    "benchmarks/bench_norm.py": "43408c00",
-    "benchmarks/bench_optim.py": "dd7870d7",
-    "benchmarks/bench_rope.py": "ed718a61",
+    "benchmarks/bench_fp8.py": "2af94590",
+    "benchmarks/bench_llama.py": "31d4ab38",
+    "benchmarks/bench_loss.py": "42ee839e",
+    "benchmarks/bench_mlp.py": "2b7cb326",
+    "benchmarks/bench_moe.py": "8d88f6b3",
+    "benchmarks/bench_norm.py": "a315c32c",
+    "benchmarks/bench_optim.py": "71933254",
+    "benchmarks/bench_rope.py": "371f41a2",
     "benchmarks/fine_tuning.py": "b6296b21",
     "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",

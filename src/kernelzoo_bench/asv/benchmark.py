@@ -3,7 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -41,6 +41,8 @@ class KernelBenchmark(ABC):
     param_names: ClassVar[Sequence[str]] = ()
     headline: ClassVar[Sequence[Sequence[Param]] | None] = None
     """The parameter lists of `time_call`. Default: the first."""
+    routine: ClassVar[Mapping[str, Sequence[Param]]] = {}
+    """The values that a run without `-b` keeps of some parameters. New `params` clear it."""
     revision: ClassVar[int] = 1
     """Raise this when the case changes enough that its history should start again."""
     timeout: ClassVar[float] = 300
@@ -50,6 +52,9 @@ class KernelBenchmark(ABC):
     def __init_subclass__(cls) -> None:
         for name in ("params", "headline"):
             _check_axes(cls, name)
+        if "params" in vars(cls):
+            cls.routine = vars(cls).get("routine", {})
+        _check_routine(cls)
         cls.version = f"{HARNESS_REVISION}.{cls.revision}"
         cls.time_call = _time_call(cls)  # type: ignore[attr-defined]
 
@@ -130,6 +135,18 @@ def _check_axes(suite: type[KernelBenchmark], name: str) -> None:
         )
 
 
+def _check_routine(suite: type[KernelBenchmark]) -> None:
+    axes, routine = dict(zip(suite.param_names, suite.params, strict=False)), suite.routine
+    if not isinstance(routine, Mapping) or not all(
+        name in axes and isinstance(kept, list | tuple) and all(v in axes[name] for v in kept)
+        for name, kept in routine.items()
+    ):
+        raise TypeError(
+            f"{suite.__name__}.routine is {routine!r}; expected a dict with lists of some of "
+            f"these values: {axes}"
+        )
+
+
 def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
     """Each class needs its own function, because asv reads the parameters from the function."""
 
@@ -152,6 +169,7 @@ def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
         repeat=REPEAT,
         kernel_case=True,
         host_clock=True,
+        routine=dict(suite.routine),  # benchmarks.json has no other entry that is the class's own.
     )
     return time_call
 

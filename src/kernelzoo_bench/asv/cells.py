@@ -42,6 +42,22 @@ def narrowed(benchmarks: Any, keep: Callable[[Cell], bool]) -> Any:
     return fewer
 
 
+def routine_only(benchmarks: Any) -> Any:
+    """Leave out the cases that their class keeps for a run with `-b`."""
+
+    def is_routine(cell: Cell) -> bool:
+        if not cell.case:
+            return True
+        routine = benchmarks.get(f"{cell.case.suite}.time_call", {}).get("routine", {})
+        return all(cell.case.params[name] in kept for name, kept in routine.items())
+
+    return narrowed(benchmarks, is_routine)
+
+
+def case_count(benchmarks: Any) -> int:
+    return len({str(cell.case) for cell in selected_cells(benchmarks) if cell.case})
+
+
 def _case(benchmark: dict[str, Any], texts: tuple[str, ...]) -> CaseId | None:
     if not benchmark.get("kernel_case"):
         return None

@@ -19,7 +19,7 @@ from ..history.journal import Journal
 from ..history.records import CaseId, Conditions, Measurement, is_cpu
 from ..measure.effort import FULL, QUICK
 from ..measure.supervisor import Supervisor
-from .cells import Cell, narrowed, selected_cells
+from .cells import Cell, case_count, narrowed, routine_only, selected_cells
 from .compiling import compile_missing
 from .environment import Layered
 from .handover import JOURNAL_VARIABLE
@@ -35,11 +35,16 @@ class CommitRunner:
     conf: Any
     only_missing: bool = False
     """Leave alone what this commit already has."""
+    only_routine: bool = False
 
     def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
         result_file = results._filename or "no-commit.json"  # An existing environment has none.
         journal = Journal.beside(Path(self.conf.results_dir, result_file).resolve())
         known = self._reusable(journal)
+        if self.only_routine:
+            every, benchmarks = case_count(benchmarks), routine_only(benchmarks)
+            if (kept := case_count(benchmarks)) < every:
+                log.info(f"{kept} of {every} cases are routine; `-b .` selects them all.")
         if self.only_missing:
             benchmarks = narrowed(benchmarks, lambda cell: not _done(cell, results, known))
             if not benchmarks:

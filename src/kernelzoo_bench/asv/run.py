@@ -36,7 +36,9 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
     no_commit = is_existing_only(environments)
     unsaved = bool(no_commit or options.get("quick") or options.get("dry_run"))
     runner = CommitRunner(
-        conf, only_missing=options.pop("only_missing", range_spec in (None, "NEW"))
+        conf,
+        only_missing=options.pop("only_missing", range_spec in (None, "NEW")),
+        only_routine=not options.get("bench"),
     )
     with storage.exclusive(conf):
         if not no_commit:
