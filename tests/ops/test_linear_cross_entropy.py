@@ -111,6 +111,31 @@ def test_options_and_bias_in_pieces(backend, dtype, small_pieces, reduction, opt
     assert_right(inputs, biased, reduction=reduction, **OPTIONS[options])
 
 
+@pytest.mark.parametrize("rows", [3, 11, 105], ids=["one piece", "pieces", "a sum in fp32"])
+def test_an_odd_vocabulary_in_whole_vectors(backend, small_pieces, monkeypatch, rows):
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_CLASSES", 8)
+    monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
+    if rows > 100 and backend.name == "interpreter":
+        pytest.skip("the portable path has the same products")
+    dtype = backend.dtypes[-1]
+    x, weight, target = case(backend.draw(), dtype, (rows,), hidden=8)
+    assert target.max() >= tiles.whole_vectors(CLASSES, 2)[0]
+    assert_right([x, weight, target])
+    assert_right(
+        [x, weight, target, backend.draw(1).normal(CLASSES, dtype=dtype, grad=True)], biased
+    )
+    kz.linear_cross_entropy(x, weight, target).backward()
+    assert weight.grad.shape == weight.shape and weight.grad.is_contiguous()
+
+
+def test_an_odd_vocabulary_compiles_whole(backend, monkeypatch):
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_CLASSES", 8)
+    torch.compiler.reset()
+    compiled = torch.compile(kz.linear_cross_entropy, fullgraph=True, backend="aot_eager")
+    inputs = case(backend.draw(), backend.dtypes[-1])
+    assert_same_bits(*(gradients(f)(*inputs) for f in (compiled, kz.linear_cross_entropy)))
+
+
 @pytest.mark.parametrize(
     ("rows", "wide_rows"), [(40, 7), pytest.param(105, CLASSES, marks=pytest.mark.thorough)]
 )

@@ -32,7 +32,10 @@ def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
 
 
 def deferred_gradient(grad_logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return product(grad_logits[:, : weight.shape[0]].T, as_matrix(x))
+    classes = weight.shape[0]
+    around = tiles.whole_vectors(classes, x.element_size())[1]
+    gradient = product(grad_logits[:, :around].T, as_matrix(x))
+    return gradient if around == classes else gradient[:classes]
 
 
 def plan(
@@ -49,6 +52,7 @@ def plan(
     pieces = tiles.pieces(rows, hidden, classes, x.element_size(), for_weight)
     new_loss, new_records = routes.allocators(target, options)
     differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
+    within, around = tiles.whole_vectors(classes, x.element_size())
     stride, work = _padded(classes), []
     for first, size in zip(accumulate(pieces.sizes, initial=0), pieces.sizes, strict=False):
         example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
@@ -63,12 +67,12 @@ def plan(
     ) -> tuple[Tensor, Gradients]:
         matrix, weight, target = as_matrix(x), compact(weight), target.contiguous().view(-1)
         loss, kept = new_loss(), new_records()
-        grad_rows, weight_sum = [], _WeightGradient(pieces, target)
+        grad_rows, weight_sum = [], _WeightGradient(pieces, target, classes)
         grad_weight = grad_bias = None
         for piece, new_logits, step in work:
             own, padded = compact(matrix[piece]), new_logits()
             logits = padded[:, :classes]
-            _project(own, weight, bias, target[piece], logits)
+            _project(own, weight, bias, target[piece], logits, within)
             if not differentiate:
                 step(logits, target, None, kept, loss if unreduced else None)
             else:
@@ -76,12 +80,13 @@ def plan(
                     count(target, None, kept, None)
                 step(logits, target, kept, grad)
                 if for_x:
-                    grad_rows.append(_input_gradient(logits, weight, target[piece]))
-                if defer:
+                    grad_rows.append(_input_gradient(logits, weight, target[piece], within))
+                if defer or (for_weight and around > classes):
                     padded[:, classes:] = 0
+                if defer:
                     grad_weight = padded
                 elif for_weight:
-                    weight_sum.add(logits, own)
+                    weight_sum.add(padded[:, :around], own)
                 if for_bias:
                     part = logits.sum(0, dtype=torch.float32)
                     grad_bias = part if grad_bias is None else grad_bias.add_(part)
@@ -107,17 +112,18 @@ class _WeightGradient:
     piece. So those rows are also added up in fp32, or all rows are where `pieces` says so.
     """
 
-    def __init__(self, pieces: tiles.Pieces, target: Tensor) -> None:
-        self._pieces, self._target = pieces, target
+    def __init__(self, pieces: tiles.Pieces, target: Tensor, classes: int) -> None:
+        self._pieces, self._target, self._classes = pieces, target, classes
         self._total: Tensor | None = None
         self._frequent: tuple[Tensor, Tensor] | None = None
 
     def add(self, grad_logits: Tensor, x: Tensor) -> None:
-        classes, wide_rows = grad_logits.shape[1], self._pieces.wide_rows
+        """`grad_logits` may have columns of padding."""
+        classes, wide_rows = self._classes, self._pieces.wide_rows
         if self._total is not None:
             add_product(self._total, grad_logits.T, x)
         elif wide_rows == classes:
-            self._total = x.new_zeros((classes, x.shape[1]), dtype=torch.float32)
+            self._total = x.new_zeros((grad_logits.shape[1], x.shape[1]), dtype=torch.float32)
             add_product(self._total, grad_logits.T, x)
         else:
             self._total = product(grad_logits.T, x)
@@ -129,10 +135,12 @@ class _WeightGradient:
             add_product(total, grad_logits.index_select(1, labels).T, x)
 
     def result(self) -> Tensor | None:
-        if self._total is not None and self._frequent:
+        if self._total is None:
+            return None
+        if self._frequent:
             labels, total = self._frequent
             self._total[labels] = total.to(self._total.dtype)
-        return self._total
+        return self._total if len(self._total) == self._classes else self._total[: self._classes]
 
 
 def _most_frequent(target: Tensor, classes: int, count: int) -> Tensor:
@@ -142,11 +150,21 @@ def _most_frequent(target: Tensor, classes: int, count: int) -> Tensor:
     return keys.topk(count).indices
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, out: Tensor) -> None:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None:
         product(x, weight.T, out)
     else:
         torch.addmm(bias, x, weight.T, out=out)
+
+
+def _project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, out: Tensor, within: int
+) -> None:
+    if within == len(weight):
+        _linear(x, weight, bias, out)
+    else:
+        for part in slice(within), slice(within, None):
+            _linear(x, weight[part], None if bias is None else bias[part], out[:, part])
     if x.dtype == torch.float32 and len(weight):
         # The label's logit goes into the loss whole, and fp32 is fine enough to show its error.
         columns = _columns(labels, len(weight))
@@ -154,7 +172,11 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, out
         out.scatter_(1, columns[:, None], exact.float()[:, None])
 
 
-def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor, within: int) -> Tensor:
+    if within < len(weight):  # The few go first, so that the long sum is rounded only once.
+        total = product(grad_logits[:, within:], weight[within:])
+        add_product(total, grad_logits[:, :within], weight[:within])
+        return total
     if weight.dtype != torch.float32:
         return product(grad_logits, weight)
     # The label's term is by far the largest. Inside the sum it would make every later addition

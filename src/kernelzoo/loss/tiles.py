@@ -18,6 +18,7 @@ _SMALL_PIECE_BYTES = 64 << 20
 # The product for x's gradient has few, long tiles. At 1,664 or 1,792 rows its last wave is so
 # empty that the whole op takes a tenth longer.
 _PIECE_UNIT = 512
+_LEAST_SPLIT_CLASSES = 1024
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,17 @@ def backward(classes: int, vector: int) -> Tile:
 def both(classes: int, vector: int) -> Tile:
     """A long row gets a whole multiprocessor, so that the rows in work fit in L2."""
     return _tile(classes, vector, 32, 4)
+
+
+def whole_vectors(classes: int, itemsize: int) -> tuple[int, int]:
+    """Return the nearest numbers of classes, below and above, that a large head's products take.
+
+    In half precision cuBLAS is about five times as slow unless they fill whole vectors.
+    """
+    if itemsize > 2 or classes < _LEAST_SPLIT_CLASSES:
+        return classes, classes
+    vector = VECTOR_BYTES // itemsize
+    return classes // vector * vector, ceil_div(classes, vector) * vector
 
 
 @dataclass(frozen=True)
