@@ -58,6 +58,22 @@ def test_every_rounding_boundary(backend):
     assert_same_bits(values.view(torch.uint8), x.to(FP8).view(torch.uint8))
 
 
+def test_rounding_boundaries_under_any_scale(backend):
+    rows, draw = 20_000 if backend.name == "cuda" else 40, backend.draw()
+    codes = torch.arange(127, dtype=torch.uint8, device=backend.device).view(FP8).float()
+    sizes = torch.linspace(-126, 118, rows, device=backend.device).exp2()[:, None]
+    largest = 448 * sizes * draw.normal(rows, 1, dtype=torch.float32, mean=1, std=0.1)
+    ties = reference.quantize_fp8(largest, granularity="row")[1] * ((codes[1:] + codes[:-1]) / 2)
+    x = torch.cat(
+        [largest, 0 * largest, ties, ties.nextafter(largest), ties.nextafter(0 * ties)], 1
+    )
+    x = torch.cat([x, -x], 1)
+    got, expected = (
+        op(x, granularity="row")[0] for op in (kz.quantize_fp8, reference.quantize_fp8)
+    )
+    assert_same_bits(got.view(torch.uint8), expected.view(torch.uint8))
+
+
 @pytest.mark.parametrize("granularity", ["tensor", "row", (1, 4)], ids=str)
 @pytest.mark.parametrize(
     ("row", "values", "scale"),

@@ -13,6 +13,25 @@ def _load(pointers, mask):
 
 
 @triton.jit
+def _bits(values, scale, NATIVE: tl.constexpr):
+    """Quantise the quotient that `div_rn` would give, which is slow, above all for zeros.
+
+    With a rounded reciprocal, one correction rounds the quotient rightly too. Tiny scales are
+    raised first, so that the excess cannot underflow.
+    """
+    if NATIVE:
+        boost = tl.where(scale < 2.0**-60, 2.0**64, 1.0)
+        values, scale = values * boost, scale * boost
+        reciprocal = tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+        estimate = values * reciprocal
+        excess = tl.fma(estimate, scale, values * -1.0)  # Unlike Triton's minus, this turns a zero.
+        corrected = tl.fma(excess, -reciprocal, estimate)
+        return fp8_bits(tl.where(tl.abs(estimate) < float("inf"), corrected, estimate), NATIVE)
+    else:
+        return fp8_bits(tl.div_rn(values, scale), NATIVE)
+
+
+@triton.jit
 def fp8_tensor_maxima(x_ptr, maxima_ptr, size, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     """Each program finds the largest finite size in its share."""
     largest = tl.zeros((BLOCK,), tl.float32)
@@ -44,7 +63,7 @@ def fp8_quantize_tensor(
     scale = scale_for(
         tl.max(_load(maxima_ptr + tl.arange(0, MAXIMA), tl.arange(0, MAXIMA) < count))
     )
-    tl.store(bits_ptr + index, fp8_bits(tl.div_rn(x, scale), NATIVE), index < size)
+    tl.store(bits_ptr + index, _bits(x, scale, NATIVE), index < size)
     tl.store(scale_ptr, scale, block == 0)
 
 
@@ -97,7 +116,7 @@ def fp8_quantize_blocks(
     for tile in range(TILES):
         index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
         values = x if TILES == 1 else _load(x_ptr + index, mask)
-        tl.store(bits_ptr + index, fp8_bits(tl.div_rn(values, scale), NATIVE), mask)
+        tl.store(bits_ptr + index, _bits(values, scale, NATIVE), mask)
 
 
 @triton.jit

@@ -52,13 +52,13 @@ def blocks(
     height, width = block
     wide = min(power_of_two(width), _LARGEST_TILE)
     tall = min(power_of_two(height), _LARGEST_TILE // wide)
-    group = max(1, _SMALLEST_TILE // (tall * wide))
     count = math.prod(scale_shape)
+    group, warps = _spread(device, count, tall * wide)
     quantize = Launch(
         kernels.fp8_quantize_blocks,
         (ceil_div(count, group),),
         device,
-        warps=4 if tall * wide <= 4096 else 8,
+        warps=warps,
         count=count,
         rows=rows,
         down=ceil_div(rows, height),
@@ -77,6 +77,14 @@ def blocks(
         return bits.view(FP8), scale
 
     return run
+
+
+def _spread(device: Device, count: int, values: int) -> tuple[int, int]:
+    """Return a program's blocks and warps. On an idle card, each thread has fewer values."""
+    group = max(1, _SMALLEST_TILE // values)
+    if count > group * device.multiprocessors:
+        return group, 4 if values <= 4096 else 8
+    return max(1, group // 4), min(max(4, values // 512), 16)
 
 
 def _buffers(x: Tensor, scale_shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
