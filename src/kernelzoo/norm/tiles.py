@@ -39,7 +39,7 @@ def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> 
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
     block = power_of_two(width)
-    if rows <= 2 * device.multiprocessors:
+    if rows <= (3 if block >= 8192 else 2) * device.multiprocessors:
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
     if block > 1024 and stream:
