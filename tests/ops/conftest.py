@@ -1,3 +1,4 @@
+import gc
 from dataclasses import dataclass, replace
 
 import pytest
@@ -120,6 +121,8 @@ def cuda():
 def whole_card(cuda, tmp_path_factory):
     """Parallel tests take turns at inputs of tens of gigabytes."""
     with FileLock(tmp_path_factory.getbasetemp().parent / "whole-card.lock"):
+        gc.collect()
+        torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 36 << 30:
             pytest.skip("needs 36 GiB of free GPU memory")
         yield cuda
