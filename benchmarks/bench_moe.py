@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -138,7 +138,7 @@ class Qwen3MoE(KernelBenchmark):
     param_names = ["M", "top_k", "experts", "K", "N", "routing", "quantization"]
     params = [[1, 64, 4096], [8], [128], [2048], [768], [*_SKEWS], ["none"]]
     headline = [[64], *params[1:5], ["uniform"], ["none"]]
-    routine = {"routing": ["uniform"]}
+    routine: ClassVar[dict[str, list[Any]]] = {"routing": ["uniform"]}
 
     def case(self, *params: Any) -> Case:
         return Layer(*params).case(require("kernelzoo", "fused_moe"))

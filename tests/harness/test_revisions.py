@@ -20,7 +20,7 @@ REVIEWED = {
     "benchmarks/bench_llama.py": "31d4ab38",
     "benchmarks/bench_loss.py": "42ee839e",
     "benchmarks/bench_mlp.py": "2b7cb326",
-    "benchmarks/bench_moe.py": "8d88f6b3",
+    "benchmarks/bench_moe.py": "661b3646",
     "benchmarks/bench_norm.py": "a315c32c",
     "benchmarks/bench_optim.py": "71933254",
     "benchmarks/bench_rope.py": "371f41a2",
