@@ -36,6 +36,17 @@ def _in_rows(columns, vector):
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
+@constexpr_function
+def _at_most(value, most):
+    return min(value, most)
+
+
+@constexpr_function
+def _early_parts(tile, bits):
+    """How many parts have the registers to load their other operands before the product."""
+    return min(tile.channels // _PART.value, 64 // bits) if tile.early else 0
+
+
 @jit
 def _pairs(sums):
     return sums.reshape((sums.shape[0], sums.shape[1] // 2, 2)).split()
@@ -183,20 +194,24 @@ def _work(
 ):
     COLUMNS: gl.constexpr = ring[1].shape[1]
     PARTS: gl.constexpr = COLUMNS // _PART
+    BITS: gl.constexpr = operands[0].dtype.element_ty.primitive_bitwidth
+    EARLY: gl.constexpr = _early_parts(TILE, BITS)
     position = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
         own, left = corner(tile, (grid[0], grid[1], grid[2], grid[3], rows), GROUP)
         place = gl.minimum(own, grid[4]), own, left // 16 * 16
-        if not UP:
+        if not UP and EARLY < PARTS:
             for i in gl.static_range(1, len(operands), 2):
                 _prefetch(operands[i], operands[i + 1], place, COLUMNS, WIDTH)
+        loaded = ()
+        for part in gl.static_range(EARLY):
+            loaded += (_load(operands, place, part, WIDTH, UP),)
         sums, position = _product(ring, ahead, position, STEPS, TILE, GROUP)
         parts = split_columns(sums, PARTS)
-        # Each store has a barrier, which loads do not pass. So they are issued two parts ahead.
-        loaded = _load(operands, place, 0, WIDTH, UP), _load(operands, place, 1, WIDTH, UP)
         for part in gl.static_range(PARTS):
-            if part + 2 < PARTS:
-                loaded += (_load(operands, place, part + 2, WIDTH, UP),)
+            # Each store has a barrier, which loads do not pass. So they go a part or two ahead.
+            for later in gl.static_range(len(loaded), _at_most(part + 1 + 32 // BITS, PARTS)):
+                loaded += (_load(operands, place, later, WIDTH, UP),)
             some, others = gl.convert_layout(parts[part], _of_sums(_PART)), loaded[part]
             if UP:
                 values = hidden_values(some, numbers[0], others[0], others[1], numbers[1], True)

@@ -86,6 +86,8 @@ class Persistent:
     stages: int
     lag: int = 0
     """By how many steps the second warp group trails the first at the end of a run."""
+    early: bool = True
+    """Whether the epilogue's loads go before the product."""
     run: int = _LARGE_RUN_DEPTH // 128
     """Steps for each separate sum."""
     band: int = 16
@@ -184,7 +186,7 @@ def _resident_down(device: Device, sizes: Product, room: int) -> Resident | None
 
 # The microseconds that a tile takes for each step, and to finish, on a full H100.
 _PERSISTENT_COSTS = {
-    Persistent(256, stages=4, lag=2): (0.75, 4.0),
+    Persistent(256, stages=4, lag=2, early=False): (0.75, 4.0),
     Persistent(128, stages=6): (0.43, 1.8),
     Persistent(64, stages=8): (0.36, 0.8),
 }
