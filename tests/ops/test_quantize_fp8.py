@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -46,6 +47,16 @@ def test_equals_the_definition(backend, dtype, granularity):
 def test_shapes(backend, shape, granularity, scale_shape):
     _, scale = assert_right(backend.draw().normal(*shape, dtype=torch.float16), granularity)
     assert (scale.shape, scale.dtype) == (scale_shape, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_any_blocks_on_a_gpu(cuda, seed):
+    pick = random.Random(seed)
+    rows, columns, height, width = (int(2 ** pick.uniform(0, most)) for most in (11, 11, 5, 6))
+    unit, draw = pick.choice([1, 4, 16]), cuda.draw(seed)
+    x = draw.normal(rows, unit * columns, dtype=pick.choice(cuda.dtypes))
+    assert_right(x, (height, unit * width))
 
 
 def test_every_rounding_boundary(backend):

@@ -111,7 +111,11 @@ def fp8_quantize_blocks(
         for tile in range(TILES):
             index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
             sizes = tl.maximum(sizes, finite_sizes(_load(x_ptr + index, mask)))
-    scale = scale_for(tl.max(sizes.reshape((GROUP, TALL * WIDE)), 1)[:, None, None])
+    if GROUP == 1:
+        largest = tl.max(sizes.reshape((1, TALL * WIDE)), 1)
+    else:  # After a reshape, Triton 3.6 can reduce over lanes that hold different blocks.
+        largest = tl.max(tl.max(sizes, 2), 1)
+    scale = scale_for(largest[:, None, None])
     tl.store(scale_ptr + block, scale, block < count)
     for tile in range(TILES):
         index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
