@@ -31,9 +31,16 @@ def _of_sums(columns):
 
 
 @constexpr_function
-def _in_rows(columns, vector):
-    lanes = columns // vector
+def _in_rows(bits):
+    vector = 128 // bits
+    lanes = _PART.value // vector
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@constexpr_function
+def _of_epilogue(tile, up, bits):
+    """The down projection reads whole tiles: 16 bytes at a time, where it has the registers."""
+    return _in_rows(bits) if tile.early and not up else _of_sums(_PART.value)
 
 
 @constexpr_function
@@ -148,14 +155,16 @@ def _indices(place, part: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexp
 
 @jit
 def _store(ptr, stride, values, place, part: gl.constexpr, WIDTH: gl.constexpr):
-    LAYOUT: gl.constexpr = _in_rows(_PART, 128 // values.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = _in_rows(values.dtype.primitive_bitwidth)
     token, channel, _, mask = _indices(place, part, WIDTH, LAYOUT)
     gl.store(ptr + token * stride + channel, gl.convert_layout(values, LAYOUT), mask)
 
 
 @jit
-def _load(operands, place, part: gl.constexpr, WIDTH: gl.constexpr, UP: gl.constexpr):
-    token, channel, exists, mask = _indices(place, part, WIDTH, _of_sums(_PART))
+def _load(
+    operands, place, part: gl.constexpr, WIDTH: gl.constexpr, UP: gl.constexpr, LAYOUT: gl.constexpr
+):
+    token, channel, exists, mask = _indices(place, part, WIDTH, LAYOUT)
     bias = gl.load(operands[0] + channel, exists)
     if UP:
         return bias, gl.load(operands[1] + channel, exists)
@@ -196,6 +205,7 @@ def _work(
     PARTS: gl.constexpr = COLUMNS // _PART
     BITS: gl.constexpr = operands[0].dtype.element_ty.primitive_bitwidth
     EARLY: gl.constexpr = _early_parts(TILE, BITS)
+    LAYOUT: gl.constexpr = _of_epilogue(TILE, UP, BITS)
     position = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for tile in range(gl.program_id(0), tile_count(grid), gl.num_programs(0)):
         own, left = corner(tile, (grid[0], grid[1], grid[2], grid[3], rows), GROUP)
@@ -205,14 +215,14 @@ def _work(
                 _prefetch(operands[i], operands[i + 1], place, COLUMNS, WIDTH)
         loaded = ()
         for part in gl.static_range(EARLY):
-            loaded += (_load(operands, place, part, WIDTH, UP),)
+            loaded += (_load(operands, place, part, WIDTH, UP, LAYOUT),)
         sums, position = _product(ring, ahead, position, STEPS, TILE, GROUP)
         parts = split_columns(sums, PARTS)
         for part in gl.static_range(PARTS):
             # Each store has a barrier, which loads do not pass. So they go a part or two ahead.
             for later in gl.static_range(len(loaded), _at_most(part + 1 + 32 // BITS, PARTS)):
-                loaded += (_load(operands, place, later, WIDTH, UP),)
-            some, others = gl.convert_layout(parts[part], _of_sums(_PART)), loaded[part]
+                loaded += (_load(operands, place, later, WIDTH, UP, LAYOUT),)
+            some, others = gl.convert_layout(parts[part], LAYOUT), loaded[part]
             if UP:
                 values = hidden_values(some, numbers[0], others[0], others[1], numbers[1], True)
             else:
