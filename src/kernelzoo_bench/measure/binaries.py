@@ -93,6 +93,24 @@ def steady_cache_keys() -> None:
     DependenciesFinder._update_hash = update
 
 
+@contextmanager
+def disassembling() -> Iterator[None]:
+    """Put the facts of the kernels that load meanwhile into the cache, for a later trace."""
+    loaded: list[tuple[str, str]] = []
+
+    def note(module: object, function: object, name: str, files: object, key: str) -> None:
+        loaded.append((key, name))
+
+    hooks = triton.knobs.runtime.kernel_load_end_hook
+    hooks.add(note)
+    try:
+        yield
+    finally:
+        hooks.remove(note)
+    for key, name in loaded:
+        _code_facts(key, name)
+
+
 @cache
 def _code_facts(key: str, name: str) -> dict[str, Any]:
     """Read the binary that Triton's cache holds under `key`."""

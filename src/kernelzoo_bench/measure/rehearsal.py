@@ -14,6 +14,8 @@ from .workloads import why_not
 
 def rehearse(case: Case | Workload, device: torch.device, peers: bool) -> None:
     """A peer raises only if it runs out of memory. Its other faults show when it is measured."""
+    from .binaries import disassembling  # Imports Triton, which most workers on a CPU do without.
+
     _keep_no_tuning()
     call: Callable[[Any], None]
     if isinstance(case, Case):
@@ -22,7 +24,8 @@ def rehearse(case: Case | Workload, device: torch.device, peers: bool) -> None:
         return
     else:
         call = partial(_step, case.build(Draw(device)))
-    call(case.ours)
+    with disassembling():
+        call(case.ours)
     for load in case.peers.values() if peers else ():
         try:
             call(load())
