@@ -1,6 +1,9 @@
 """With no GPU, anyone's Triton kernels are compiled for sm_90, and harm to them is seen."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -89,3 +92,15 @@ def test_asv_stores_the_facts_and_sees_a_spill_but_not_a_moved_line(project):
     assert min(old.binary.wgmma, old.binary.registers, old.binary.shared_bytes) > 0
     assert "spills 0 → " in project.asv("compare", "HEAD~", "HEAD", code=1)
     assert "spills 0 → " in project.kernelzoo("history", code=1)
+
+
+def test_inductor_and_the_kernels_share_one_triton_cache(tmp_path):
+    script = (
+        "from kernelzoo_bench.measure.binaries import steady_cache; steady_cache()\n"
+        "from torch._inductor.runtime.cache_dir_utils import triton_cache_dir\n"
+        "print(triton_cache_dir(0))"
+    )
+    environ = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"}
+    environ["TRITON_HOME"] = str(tmp_path)
+    folder = subprocess.check_output([sys.executable, "-c", script], env=environ, text=True)
+    assert folder.strip() == str(tmp_path / ".triton" / "cache")

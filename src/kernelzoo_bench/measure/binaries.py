@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator
@@ -78,12 +79,15 @@ class Spy:
 
 
 @cache
-def steady_cache_keys() -> None:
+def steady_cache() -> None:
     """Let a process find in Triton's cache what another has compiled.
+
+    Unless the cache's folder is named, Inductor moves it when it meets its first kernel.
 
     Triton's key for a kernel covers its callees' constants only if they were hashed before it. So
     it depends on which kernels a process met first, unless callees are always hashed first.
     """
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     stock_update = DependenciesFinder._update_hash
 
     def update(finder: Any, callee: Any) -> None:

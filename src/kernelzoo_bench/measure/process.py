@@ -30,9 +30,9 @@ def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
     if not torch.cuda.is_available():
         steady_cpu()
         return torch.device("cpu"), None, conditions
-    from .binaries import steady_cache_keys  # Imports Triton, which a CPU can do without.
+    from .binaries import steady_cache  # Imports Triton, which a CPU can do without.
 
-    steady_cache_keys()
+    steady_cache()
     # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
     torch.cuda.set_stream(torch.cuda.Stream())
     properties = torch.cuda.get_device_properties()

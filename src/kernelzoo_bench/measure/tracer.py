@@ -21,7 +21,7 @@ from ..history.traces import Kernel, Trace
 from ..suites import Suite
 from ..workload import Workload
 from . import stand_in
-from .binaries import Launch, Spy, steady_cache_keys
+from .binaries import Launch, Spy, steady_cache
 from .failures import summary
 from .gpu import Gpu
 from .harness import short
@@ -61,7 +61,7 @@ class Compiler:
 
     def __init__(self, gpu: Gpu) -> None:
         stand_in.pretend(gpu)
-        steady_cache_keys()
+        steady_cache()
         self._spy, self._architecture = Spy(), f"sm_{gpu.capability}"
 
     def trace(self, suite: Suite, case_id: CaseId) -> Trace:
