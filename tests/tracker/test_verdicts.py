@@ -2,12 +2,17 @@ import math
 
 import pytest
 
-from kernelzoo_bench.asv.verdicts import Key, Side, judge
+from kernelzoo_bench.asv.benchmark import KernelBenchmark
+from kernelzoo_bench.asv.explanations import excused
+from kernelzoo_bench.asv.verdicts import Key, Side, Verdict, judge
+from kernelzoo_bench.history.journal import Contents
+from kernelzoo_bench.history.records import EAGER, OURS, CaseId, Measurement, Timing
 
 BENCHMARKS = {
     "Op.track_latency": {"unit": "seconds", "kernel_case": True},
     "Op.track_speedup": {"unit": "x", "kernel_case": True, "higher_is_better": True},
     "Op.track_peak_memory": {"unit": "bytes", "kernel_case": True},
+    "Op.track_ceiling_share": vars(KernelBenchmark.track_ceiling_share),
 }
 
 
@@ -29,6 +34,44 @@ def test_on_a_cpu_a_time_counts_only_if_eager_did_not_move_with_it():
 
 def test_device_time_is_judged_alone():
     assert marks(latency=(1, 1.2), speedup=(3, 3)) == ["+", ""]
+
+
+def test_a_share_of_the_ceiling_counts_only_if_the_latency_changed():
+    assert marks(ceiling_share=(90, 79), latency=(1, 1)) == ["~", ""]
+    assert marks(ceiling_share=(90, 75), latency=(1, 1.2)) == ["+", "+"]
+
+
+def journal(ours, eager, wall_clock):
+    timings = {
+        name: Timing([time], [] if wall_clock else [time], 0, 0)
+        for name, time in {OURS: ours, EAGER: eager}.items()
+    }
+    measurement = Measurement(
+        CaseId("Op", {"n": 1}, "1.1"),
+        "ok",
+        timings=timings,
+        native_call_seconds=[] if wall_clock else [1.0],
+        wall_clock=wall_clock,
+    )
+    return Contents(cases={"Op(1)": measurement})
+
+
+@pytest.mark.parametrize(
+    ("method", "wall_clock", "ours", "eager", "expected"),
+    [
+        ("track_host_cost", False, 3, 2.4, "~"),
+        ("track_host_cost", False, 3, 1.3, "+"),
+        ("track_latency", False, 3, 3, "+"),
+        ("track_latency", True, 1.5, 1.3, "~"),
+        ("track_latency", True, 1.5, 1.1, "+"),
+        ("track_speedup", True, 0.99, 0.8, "+"),
+        ("track_peak_memory", True, 1.5, 1.5, "+"),
+    ],
+)
+def test_on_a_gpu_a_slower_host_is_no_regression(method, wall_clock, ours, eager, expected):
+    journals = {"env": (journal(1, 1, wall_clock), journal(ours, eager, wall_clock))}
+    verdict = Verdict(Key(f"Op.{method}", "(1)", "env"), Side(), Side(), "+")
+    assert excused(verdict, journals, vars(getattr(KernelBenchmark, method))).mark == expected
 
 
 @pytest.mark.parametrize(

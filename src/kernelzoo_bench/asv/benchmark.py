@@ -115,7 +115,7 @@ class KernelBenchmark(ABC):
         """Relative L2 error against the fp64 reference."""
         return tracked(figures.error(self.measurement))
 
-    @_tracks(figures.ceiling_share, "%", higher_is_better=True)
+    @_tracks(figures.ceiling_share, "%", higher_is_better=True, witness="track_latency")
     def track_ceiling_share(self, *params: Param) -> Tracked:
         """GB/s or TFLOP/s, as a share of what this card was measured to reach."""
         return tracked(figures.ceiling_share(self.measurement))

@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from ..history.markup import plain, plain_finding
 from ..history.records import is_cpu
-from .explanations import explain
+from .explanations import excused, explain, read_journals
 from .verdicts import MEANINGS, Side, Verdict, judge, sides
 
 
@@ -43,6 +43,8 @@ def print_table(
         use_stats=use_stats,
         on_cpu=on_cpu,
     )
+    journals = read_journals(conf, {(row[6], row[7]) for row in before}, (hash_1, hash_2))
+    verdicts = [excused(v, journals, benchmarks.get(v.key.benchmark, {})) for v in verdicts]
     if sort == "ratio":
         verdicts.sort(key=lambda v: math.inf if math.isnan(v.ratio) else -v.ratio)
     several_environments = len({verdict.key.environment for verdict in verdicts}) > 1
@@ -71,8 +73,7 @@ def print_table(
             print("" if only_changed and not split else f"\n{title}\n")
             print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
 
-    places = {(row[6], row[7]) for row in before}
-    found = explain(conf, places, (hash_1, hash_2), verdicts, on_cpu)
+    found = explain(journals, verdicts, on_cpu)
     for finding in found:
         print(f"\n{plain(plain_finding(finding))}")
 

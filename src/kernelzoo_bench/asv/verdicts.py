@@ -31,8 +31,8 @@ class Rule:
     least_factor: float
     """No smaller change counts, whatever the user asks for."""
     witness: str | None
-    """The benchmark that gives this time as a ratio to a baseline that ran beside it. If that held
-    still, it was the host that changed speed."""
+    """The benchmark that gives this figure without the host's speed, or without the measured
+    ceiling. If that held still, it was the machine that changed."""
 
     @classmethod
     def of(cls, name: str, benchmarks: Mapping[str, dict[str, Any]], *, on_cpu: bool) -> Self:

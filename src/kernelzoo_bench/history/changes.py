@@ -1,18 +1,17 @@
 """The steps in a history, and whether each is the commit's doing or the environment's."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from statistics import median
 from typing import Literal
 
 from . import causes, findings
+from .baselines import baseline_moved
 from .causes import Cause
 from .policy import COMPILED_CODE, LATENCIES, Policy
 from .readings import Reading, is_derived
-from .records import EAGER, is_cpu
+from .records import is_cpu
 from .results import Result, Results, SeriesId
 from .steps import Step
 from .traces import Trace
@@ -137,22 +136,13 @@ def _causes(
 def _baseline_moved(
     reading: Reading, step: Step, before: list[Result], after: list[Result]
 ) -> bool | None:
-    sides = [
-        [b for result in side if (b := _baseline(reading, result))] for side in (before, after)
-    ]
-    if reading.exact or not all(sides) or step.ratio == 1:
+    if reading.exact or not reading.of_a_case:
         return None
-    return math.log(median(sides[1]) / median(sides[0])) / math.log(step.ratio) >= 0.5
-
-
-def _baseline(reading: Reading, result: Result) -> float | None:
-    """Return the time of eager PyTorch, or of `Tensor.add_`, from the same rounds."""
-    measurement = result.journal.cases.get(reading.key.case) if reading.of_a_case else None
-    if measurement is None or EAGER not in measurement.timings:
-        return None
-    samples = measurement.timings[EAGER].latency_seconds
-    samples = measurement.native_call_seconds if reading.figure == "host_cost" else samples
-    return median(samples) if samples else None
+    old, new = (
+        [m for result in side if (m := result.journal.cases.get(reading.key.case))]
+        for side in (before, after)
+    )
+    return baseline_moved(step.ratio, old, new, host_cost=reading.figure == "host_cost")
 
 
 def _new_conditions(reading: Reading, before: list[Result], first: Result) -> Iterator[Cause]:
