@@ -21,7 +21,7 @@ def measured(**seconds):
 )
 def test_a_size_is_judged_against_its_fastest_rival(eager, compiled, fine, lead):
     verdict = shapes.judge_speed(measured(ours=1, eager=eager, compile=compiled))
-    assert verdict == (fine, f"{lead}; no liger (not installed)")
+    assert verdict == (fine, f"1000000.0 µs, {lead}; no liger (not installed)")
 
 
 def test_a_size_that_does_not_run_falls_short():
