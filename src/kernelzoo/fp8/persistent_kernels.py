@@ -5,7 +5,9 @@ sums that are rounded to 16 bits, so here a group finishes each tile before it s
 """
 
 from ..runtime.gluon import constexpr_function, gl, hopper, jit, mbarrier
+from ..runtime.group_layouts import in_rows, of_sums
 from ..runtime.overlap import await_inputs, prefetch_lines
+from ..runtime.pairs import even_and_odd
 from ..runtime.pipeline import (
     GROUP_ROWS,
     corner,
@@ -26,21 +28,9 @@ _PART = gl.constexpr(32)
 
 
 @constexpr_function
-def _of_sums(columns):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
-
-
-@constexpr_function
-def _in_rows(bits):
-    vector = 128 // bits
-    lanes = _PART.value // vector
-    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
-
-
-@constexpr_function
 def _of_epilogue(tile, up, bits):
     """The down projection reads whole tiles: 16 bytes at a time, where it has the registers."""
-    return _in_rows(bits) if tile.early and not up else _of_sums(_PART.value)
+    return in_rows(_PART.value, bits) if tile.early and not up else of_sums(_PART.value, 8)
 
 
 @constexpr_function
@@ -52,11 +42,6 @@ def _at_most(value, most):
 def _early_parts(tile, bits):
     """How many parts have the registers to load their other operands before the product."""
     return min(tile.channels // _PART.value, 64 // bits) if tile.early else 0
-
-
-@jit
-def _pairs(sums):
-    return sums.reshape((sums.shape[0], sums.shape[1] // 2, 2)).split()
 
 
 @jit
@@ -72,7 +57,7 @@ def _set_aside(sums, high):
     That empties the tensor cores' short sums without loss, in half the registers of a second sum.
     A pair stands for its odd value unmasked: what the even one adds to that is also subtracted.
     """
-    even, odd = _pairs(sums)
+    even, odd = even_and_odd(sums)
     even, odd, high = gl.inline_asm_elementwise(
         """{
         .reg .b32 part, even, odd;
@@ -95,7 +80,7 @@ def _set_aside(sums, high):
 
 @jit
 def _totals(sums, high):
-    even, odd = _pairs(sums)
+    even, odd = even_and_odd(sums)
     even, odd = gl.inline_asm_elementwise(
         """{
         .reg .b32 part;
@@ -119,8 +104,8 @@ def _product(ring, ahead, position, STEPS: gl.constexpr, TILE: gl.constexpr, GRO
     RUN: gl.constexpr = TILE.run
     LAST: gl.constexpr = (STEPS - 1) // RUN * RUN
     stage, phase, turn = position
-    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, _of_sums(COLUMNS))
-    high = gl.zeros_like(_pairs(sums)[0], dtype=gl.int32)
+    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, of_sums(COLUMNS, 8))
+    high = gl.zeros_like(even_and_odd(sums)[0], dtype=gl.int32)
     for first in range(0, LAST, RUN):
         pause, end = first + RUN - GROUP * TILE.lag, first + RUN
         sums, stage, phase = multiply(sums, stage, phase, ring, first, pause, True, GROUP, first)
@@ -155,7 +140,7 @@ def _indices(place, part: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexp
 
 @jit
 def _store(ptr, stride, values, place, part: gl.constexpr, WIDTH: gl.constexpr):
-    LAYOUT: gl.constexpr = _in_rows(values.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = in_rows(_PART, values.dtype.primitive_bitwidth)
     token, channel, _, mask = _indices(place, part, WIDTH, LAYOUT)
     gl.store(ptr + token * stride + channel, gl.convert_layout(values, LAYOUT), mask)
 

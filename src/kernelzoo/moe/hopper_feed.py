@@ -18,6 +18,7 @@ from ..runtime.gluon import (
     start_copy,
     start_load,
 )
+from ..runtime.group_layouts import in_rows
 from ..runtime.overlap import prefetch_lines
 from ..runtime.pipeline import GROUP_ROWS, advance
 from .formulas import DOWN_TICKETS, TILE_COUNT, UP_TICKETS, fresh, locate
@@ -29,14 +30,6 @@ _LETTER = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 @constexpr_function
 def rows_of_weights(product):
     return product.width * (2 if product.activation else 1)
-
-
-@constexpr_function
-def in_rows(columns, bits):
-    """Give each thread 16 bytes of a row."""
-    vector = 128 // bits
-    lanes = columns // vector
-    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @jit

@@ -3,9 +3,10 @@
 from ..fp8.formulas import finite_sizes, fp8_bits, quotient, scale_for
 from ..mlp.activations import gated, widen
 from ..runtime.gluon import gl, jit, mbarrier
+from ..runtime.group_layouts import in_rows
 from ..runtime.pipeline import GROUP_ROWS, advance, release
 from .formulas import SCALE_BLOCK
-from .hopper_feed import in_rows, second_half, take
+from .hopper_feed import second_half, take
 from .hopper_products import multiply_fp8, multiply_halves, multiply_with_spares
 
 

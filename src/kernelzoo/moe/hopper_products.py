@@ -1,21 +1,17 @@
 """Gluon device functions with which a warp group multiplies its 64 rows of one tile."""
 
-from ..runtime.gluon import constexpr_function, gl, hopper, jit, mbarrier, reshaped
+from ..runtime.gluon import gl, hopper, jit, mbarrier, reshaped
+from ..runtime.group_layouts import of_sums
 from ..runtime.pipeline import GROUP_ROWS, advance, multiply, release, split_columns
 from .formulas import weight_scale_pointers
 from .hopper_feed import ONE_EACH, rows_of_weights, second_half, x_rows
-
-
-@constexpr_function
-def _of_sums(columns, bits):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @jit
 def multiply_halves(ring, stage, phase, STEPS: gl.constexpr, GROUP: gl.constexpr):
     """Return the 16-bit products with both halves of the weights, which are made as one."""
     COLUMNS: gl.constexpr = ring[1].shape[1]
-    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, _of_sums(COLUMNS, 16))
+    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, of_sums(COLUMNS, 16))
     sums, stage, phase = multiply(sums, stage, phase, ring, 0, STEPS, True, GROUP)
     sums = hopper.warpgroup_mma_wait(0, [sums])
     release(ring, stage, True)
@@ -36,8 +32,8 @@ def multiply_with_spares(
     QUARTERS: gl.constexpr = 2 * halves.shape[0]
     STEP: gl.constexpr = halves.shape[2]
     quarters = reshaped(halves, [QUARTERS, GROUP_ROWS, STEP])
-    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, _of_sums(COLUMNS, 16))
-    first = gl.zeros((GROUP_ROWS, SPARE), gl.float32, _of_sums(SPARE, 16))
+    sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, of_sums(COLUMNS, 16))
+    first = gl.zeros((GROUP_ROWS, SPARE), gl.float32, of_sums(SPARE, 16))
     second = first
     for step in range(STEPS):
         mbarrier.wait(filled.index(stage), phase)
@@ -90,7 +86,7 @@ def multiply_fp8(halves, ring, stage, phase, started, scales, work, STEPS, PRODU
     expert, first, count, left = work
     x_buffers, _, filled, _ = ring
     HALF: gl.constexpr = TILE.weight_rows // 2
-    LAYOUT: gl.constexpr = _of_sums(HALF, 8)
+    LAYOUT: gl.constexpr = of_sums(HALF, 8)
     row, exists = x_rows(tokens_ptr, first, count, GROUP_ROWS, gl.SliceLayout(1, LAYOUT))
     starts = left, second_half(left, PRODUCT, TILE)
     pointers = (x_scale_ptr + row * PRODUCT.x_scale_stride,)

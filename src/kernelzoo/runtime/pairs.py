@@ -4,12 +4,17 @@ from .gluon import gl, jit
 
 
 @jit
+def even_and_odd(tile):
+    return tile.reshape((tile.shape[0], tile.shape[1] // 2, 2)).split()
+
+
+@jit
 def packed(sums, DTYPE: gl.constexpr):
     """Round pairs of columns into int32. As 16-bit values, ptxas would give each a register."""
     ROUND: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
-    even, odd = sums.reshape((sums.shape[0], sums.shape[1] // 2, 2)).split()
+    even, odd = even_and_odd(sums)
     return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, False, 1)
 
 

@@ -12,6 +12,7 @@ A `ring` is (x buffers, weight buffers, filled barriers, emptied barriers), and 
 """
 
 from .gluon import barrier, gl, hopper, jit, mbarrier, start_load, tma
+from .group_layouts import of_sums
 from .pairs import packed, widened
 
 GROUP_ROWS = gl.constexpr(64)
@@ -145,7 +146,7 @@ def split_columns(tile, PARTS: gl.constexpr):
 def unpacked(part, DTYPE: gl.constexpr):
     """Return a part's rounded values in fp32."""
     values = widened(part, DTYPE)
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, values.shape[1], 16])
+    LAYOUT: gl.constexpr = of_sums(values.shape[1], 16)
     return gl.convert_layout(values, LAYOUT, assert_trivial=True)
 
 
@@ -170,7 +171,7 @@ def _work(
     `finish` serves them all. A long one measures far slower when it is unrolled.
     """
     COLUMNS: gl.constexpr = ring[1].shape[1 if LINEAR else 2]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
+    LAYOUT: gl.constexpr = of_sums(COLUMNS, 16)
     TURNS: gl.constexpr = 2 * PARTS * PIECES + 1
     sums = gl.zeros((GROUP_ROWS, COLUMNS), gl.float32, LAYOUT)
     stage, phase = 0, 0
