@@ -27,6 +27,6 @@ def _baselines(measurements: Iterable[Measurement], host_cost: bool) -> dict[str
             if host_cost:
                 own = {EAGER: eager.host_seconds, "native": measurement.native_call_seconds}
             for name, samples in own.items():
-                if samples:
-                    found.setdefault(name, []).append(median(samples))
+                if samples and (time := median(samples)):
+                    found.setdefault(name, []).append(time)
     return {name: median(times) for name, times in found.items()}
