@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ BEYOND = [
     ("gated", 2500, 1024, 2048),
     ("gated", 1930, 2064, 4080),
 ]
-"""Between them: a kernel of its own for x, ragged tiles, folds, and every persistent tile."""
+"""Between them: a kernel of its own for x, ragged tiles, folds, and persistent tiles."""
 
 
 def _call_each(cases):
@@ -50,7 +51,7 @@ def test_targets_take_two_launches_and_all_compile_to_fp8_products(capability):
         assert ("griddepcontrol.wait" in launch.ptx) == launch.dependent_launch
         # A program that expected a cluster and had none would wait for ever.
         _, cluster, _ = launch.arguments[5]
-        assert ("st.async" in launch.ptx) == (cluster > 1)
+        assert ("barrier.cluster" in launch.ptx) == (cluster > 1)
     if capability == 90:  # Triton would drop spare memory that it saw no use for.
         crowded_up = launches[2 * TARGETS.index(("residual", 51, 512, 2048))]
         assert crowded_up.arguments[5][2] > offline_gpu.SHARED_BYTES[90] // 2
@@ -83,12 +84,35 @@ def test_resident_tiles_cover_the_depth_and_fit(multiprocessors):
     assert resident > 100
 
 
-def test_the_larger_cases_reach_every_persistent_tile():
+def test_the_larger_cases_reach_persistent_tiles_alone_in_pairs_and_with_short_parts():
     device, chosen = Device(0, 90, 132, 227 << 10), set()
     for _, rows, depth, width in BEYOND:
         sizes = tiles.Product(rows, depth, width), tiles.Product(rows, width, depth)
         chosen.update(tiles.block(device, *sizes, 1))
-    assert chosen >= tiles._PERSISTENT_COSTS.keys()
+    persistent = [tile for tile in chosen if isinstance(tile, tiles.Persistent)]
+    assert {tile.cluster for tile in persistent} == {1, 2}
+    assert {tile.tokens % 32 for tile in persistent} >= {0, 8}
+
+
+def _persistent_tiles(device, tokens, cluster):
+    up, down = (tiles.fitted(device, tokens, cluster, up) for up in (True, False))
+    return lambda *given: tiles.Tiles(up, down, given[-1] > 1)
+
+
+def _call_in_persistent_tiles(tokens):
+    device = Device(0, 90, 132, offline_gpu.SHARED_BYTES[90])
+    with mock.patch.object(tiles, "block", _persistent_tiles(device, tokens, 1 + (tokens >= 128))):
+        _call_each([("gated", 1000, 2048, 2880)])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tokens", tiles._PERSISTENT_TOKENS)
+def test_persistent_tiles_fit_their_memory_and_registers(tokens):
+    up, down = offline_gpu.in_subprocess(90, _call_in_persistent_tiles, tokens)
+    for launch in up, down:
+        assert f".m64n{tokens}k32." in launch.ptx
+        assert (launch.spilled_bytes, launch.serialised) == (0, False), launch.name
+        assert launch.arguments[5][2] <= offline_gpu.SHARED_BYTES[90]
 
 
 @pytest.mark.parametrize("fold", [2, 4])
@@ -208,14 +232,15 @@ def test_any_sizes_on_a_gpu(cuda, seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(2 * len(tiles._PERSISTENT_TOKENS)))
 def test_any_sizes_in_persistent_tiles(cuda, monkeypatch, seed):
-    if not describe(torch.device("cuda", 0)).warp_groups:
+    if not (device := describe(torch.device("cuda", 0))).warp_groups:
         pytest.skip("needs sm_90")
-    pick, tile = random.Random(seed), list(tiles._PERSISTENT_COSTS)[seed % 3]
-    monkeypatch.setattr(tiles, "block", lambda *given: tiles.Tiles(tile, tile, given[-1] > 1))
-    rows, depth, width, out_width = (unit * pick.randint(65, 300) for unit in (1, 16, 16, 16))
-    dtype = cuda.dtypes[seed // 4]
+    pick, tokens = random.Random(seed), tiles._PERSISTENT_TOKENS[seed // 2]
+    monkeypatch.setattr(tiles, "block", _persistent_tiles(device, tokens, pick.choice([1, 2])))
+    rows = int(2 ** pick.uniform(6, 12))
+    depth, width, out_width = (16 * int(2 ** pick.uniform(low, 8.3)) for low in (4, 5, 2))
+    dtype = cuda.dtypes[seed % 3]
     named = arguments(cuda.draw(seed), REGIONS[seed % 2], (rows,), depth, width, dtype, out_width)
     assert_right(named)
 

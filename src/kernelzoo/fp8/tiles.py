@@ -82,18 +82,23 @@ class Streamed:
 class Persistent:
     """A tile of `persistent_kernels`."""
 
-    channels: int
+    tokens: int
     stages: int
-    lag: int = 0
-    """By how many steps the second warp group trails the first at the end of a run."""
-    early: bool = True
-    """Whether the epilogue's loads go before the product."""
+    cluster: int = 1
+    """1, or 2 for programs that share their loads of x."""
     run: int = _LARGE_RUN_DEPTH // 128
     """Steps for each separate sum."""
     band: int = 16
     """How many tiles of tokens run side by side."""
-    tokens: int = 128
+    channels: int = 128
     step: int = 128
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.channels + self.tokens) * self.step
+
+    def clusters(self, sizes: Product) -> int:
+        return sizes.tiles(self.tokens, self.channels * self.cluster)
 
 
 Tile = Resident | Streamed | Persistent
@@ -125,8 +130,8 @@ def block(device: Device, up: Product, down: Product, x_bytes: int) -> Tiles:
         crowded = fused.programs(up) + second.programs(down) > device.multiprocessors
         first = replace(fused, spare_kib=crowded * ceil_div(wanted - fused.shared_bytes, 1024))
     return Tiles(
-        first or _persistent(device, up) or _streamed(device, up),
-        second or _persistent(device, down) or _streamed(device, down),
+        first or _persistent(device, up, up=True) or _streamed(device, up),
+        second or _persistent(device, down, up=False) or _streamed(device, down),
         x_bytes > 1 and not fused,
     )
 
@@ -184,26 +189,40 @@ def _resident_down(device: Device, sizes: Product, room: int) -> Resident | None
     return min(_residents(device, sizes, shapes), key=cost, default=None)
 
 
-# The microseconds that a tile takes for each step, and to finish, on a full H100.
-_PERSISTENT_COSTS = {
-    Persistent(256, stages=4, lag=2, early=False): (0.75, 4.0),
-    Persistent(128, stages=6): (0.43, 1.8),
-    Persistent(64, stages=8): (0.36, 0.8),
-}
+# Any multiple of 8 would do, but each is a binary to compile when the token count changes.
+_PERSISTENT_TOKENS = (40, 64, 80, 104, 128, 152, 176, 192)
+# The shared memory that the ring leaves, for the epilogue's transposes and its own alignment.
+_UP_SCRATCH_BYTES, _DOWN_SCRATCH_BYTES = 6 << 10, 18 << 10
 
 
-def _persistent(device: Device, sizes: Product) -> Persistent | None:
-    """Plain kernels are as fast where one sum will do, and have smaller tiles for few tokens."""
+def _persistent(device: Device, sizes: Product, up: bool) -> Persistent | None:
+    """Plain kernels are as fast on a shallow product, and have smaller tiles for few tokens."""
     few = sizes.rows <= 64 or 3 * sizes.tiles(128, 64) < device.multiprocessors
-    if few or sizes.depth <= _LARGE_RUN_DEPTH:
+    if few or sizes.depth <= (_LARGE_RUN_DEPTH if up else 256):
         return None
 
     def cost(tile: Persistent) -> float:
-        waves = ceil_div(sizes.tiles(tile.tokens, tile.channels), device.multiprocessors)
-        each_step, finish = _PERSISTENT_COSTS[tile]
-        return waves * (each_step * ceil_div(sizes.depth, tile.step) + finish)
+        """In microseconds on an H100. Only the last tile's epilogue is not overlapped."""
+        waves = ceil_div(tile.clusters(sizes), device.multiprocessors // tile.cluster)
+        fixed, each_token = (0.09, 0.0027) if tile.cluster == 1 else (0.03, 0.0029)
+        each_step = max(0.235, fixed + each_token * tile.tokens)
+        return waves * each_step * ceil_div(sizes.depth, tile.step) + 0.012 * tile.tokens
 
-    return min(_PERSISTENT_COSTS, key=cost)
+    # With few tiles of tokens, or one wave, the hardware merges neighbours' loads by itself.
+    candidates = [
+        fitted(device, tokens, cluster, up)
+        for tokens, cluster in product(_PERSISTENT_TOKENS, (1, 2))
+        if cluster == 1
+        or (128 <= tokens <= sizes.rows // 7 and sizes.tiles(tokens, 128) > device.multiprocessors)
+    ]
+    return min(candidates, key=cost)
+
+
+def fitted(device: Device, tokens: int, cluster: int, up: bool) -> Persistent:
+    """Return such a tile with as many stages as fit, up to eight."""
+    tile = Persistent(tokens, 8, cluster)
+    room = device.shared_bytes - (_UP_SCRATCH_BYTES if up else _DOWN_SCRATCH_BYTES)
+    return replace(tile, stages=min(tile.stages, room // tile.stage_bytes))
 
 
 _LARGEST_FIRST = (

@@ -1,4 +1,4 @@
-"""Launching programs in clusters, which `runtime.exchange` lets add up their tiles (sm_90)."""
+"""Launching programs in clusters, and with shared memory that they lay out themselves (sm_90)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,22 +11,31 @@ from .triton_internals import form_clusters
 
 
 class ClusterLaunch(Launch):
-    """Runs CLUSTER programs, with consecutive ids, for each point of the grid.
+    """Runs `size` programs, with consecutive ids, for each point of the grid.
 
     The GPU starts a cluster's programs together, so they can wait for each other without deadlock.
-    Each gets `inbox_bytes` at the end of its shared memory, which Triton leaves alone.
+    Each gets `extra_bytes` at the end of its shared memory, which Triton leaves alone.
     """
 
     def __init__(
-        self, kernel: Any, grid: tuple[int], device: Device, inbox_bytes: int, **arguments: Any
+        self,
+        kernel: Any,
+        grid: tuple[int],
+        device: Device,
+        size: int,
+        extra_bytes: int,
+        **arguments: Any,
     ) -> None:
         super().__init__(kernel, grid, device, **arguments)
-        self._cluster = (arguments["CLUSTER"], inbox_bytes)
+        self._cluster = (size, extra_bytes)
 
     def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
         with torch.cuda.device(self._index):
             compiled = self._kernel.warmup(
                 *leading, *self._others, grid=self._grid, **self._options
             )
-        form_clusters(compiled, *self._cluster)
+        self._adapt(compiled)
         super()._launch_publicly(leading, aligned)
+
+    def _adapt(self, compiled: Any) -> None:
+        form_clusters(compiled, *self._cluster)

@@ -6,10 +6,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
+def await_inputs(OVERLAP: tl.constexpr, START_NEXT: tl.constexpr = True):
     """Wait until earlier kernels have finished, then let the next one start being scheduled."""
     if OVERLAP:
         gdc_wait()
+    if OVERLAP and START_NEXT:
         # Not before the wait: the next kernel may assume that all but this one are complete.
         gdc_launch_dependents()
 

@@ -59,14 +59,19 @@ def tile_count(grid):
 
 
 @jit
-def corner(tile, grid, GROUP: gl.constexpr):
+def band_order(tile, row_tiles, column_tiles, band):
     """Tiles run down bands of rows, so that those in flight share their operands in L2."""
-    row_tiles, column_tiles, band, columns, last = grid
     first = tile // (band * column_tiles) * band
     height = gl.minimum(row_tiles - first, band)
     within = tile - first * column_tiles
-    row = (2 * (first + within % height) + GROUP) * GROUP_ROWS
-    return gl.minimum(row, last), within // height * columns
+    return first + within % height, within // height
+
+
+@jit
+def corner(tile, grid, GROUP: gl.constexpr):
+    row_tiles, column_tiles, band, columns, last = grid
+    row, column = band_order(tile, row_tiles, column_tiles, band)
+    return gl.minimum((2 * row + GROUP) * GROUP_ROWS, last), column * columns
 
 
 @jit

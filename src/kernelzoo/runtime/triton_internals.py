@@ -74,7 +74,13 @@ def form_clusters(compiled: Any, size: int, extra_shared_bytes: int) -> None:
     releases. Here only the launcher knows of clusters. This must precede the first launch.
     """
     metadata = compiled.metadata
-    if metadata.num_ctas == 1:
+    if not hasattr(compiled, "in_clusters"):
+        compiled.in_clusters = True
         shared = triton.cdiv(metadata.shared, 128) * 128 + extra_shared_bytes
         compiled.packed_metadata = (metadata.num_warps, size, shared)
         compiled.metadata = metadata._replace(num_ctas=size, shared=shared)
+
+
+def resize_first_box(compiled: Any, rows: int) -> None:
+    """Make a kernel's first descriptor load `rows` at a time, which need be no power of two."""
+    compiled.metadata.tensordesc_meta[0]["block_size"][0] = rows
