@@ -5,7 +5,7 @@ import torch
 
 import kernelzoo as kz
 from benchmarks.references import loss as reference
-from kernelzoo.loss import tiles
+from kernelzoo.loss import head, tiles
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 from kernelzoo_bench.measure.accuracy import Oracle
@@ -115,6 +115,7 @@ def test_options_and_bias_in_pieces(backend, dtype, small_pieces, reduction, opt
 def test_an_odd_vocabulary_in_whole_vectors(backend, small_pieces, monkeypatch, rows):
     monkeypatch.setattr(tiles, "_LEAST_SPLIT_CLASSES", 8)
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
+    monkeypatch.setattr(tiles, "SHORT_ROWS", 0)
     if rows > 100 and backend.name == "interpreter":
         pytest.skip("the portable path has the same products")
     dtype = backend.dtypes[-1]
@@ -126,6 +127,34 @@ def test_an_odd_vocabulary_in_whole_vectors(backend, small_pieces, monkeypatch, 
     )
     kz.linear_cross_entropy(x, weight, target).backward()
     assert weight.grad.shape == weight.shape and weight.grad.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("leading", "reduction", "options"),
+    [((), "sum", "plain"), ((3,), "mean", "all"), ((2, 8), "none", "all")],
+)
+def test_a_short_batch(backend, monkeypatch, leading, reduction, options):
+    monkeypatch.setattr(tiles, "_LEAST_SPLIT_CLASSES", 8)
+    if backend.name != "portable":
+        monkeypatch.delattr(head, "plan")
+    options = {"reduction": reduction, **OPTIONS[options]}
+    for dtype in backend.dtypes[1:]:
+        inputs = case(backend.draw(), dtype, leading, hidden=136, classes=333)
+        assert_right(inputs, **options)
+        loss = gradients(kz.linear_cross_entropy, **options)(*inputs)[0]
+        with torch.no_grad():
+            torch.testing.assert_close(kz.linear_cross_entropy(*inputs, **options), loss)
+        for frozen in inputs[:2]:
+            assert_right([t.detach() if t is frozen else t for t in inputs], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "hidden", "classes"), [(1, 264, 1031), (3, 2880, 50257), (16, 768, 151936)]
+)
+def test_a_short_batch_at_real_sizes(cuda, rows, hidden, classes):
+    for _ in range(2):  # The second call takes the direct launcher.
+        assert_right(case(cuda.draw(), torch.bfloat16, (rows,), hidden, classes))
 
 
 def test_an_odd_vocabulary_compiles_whole(backend, monkeypatch):

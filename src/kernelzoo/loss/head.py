@@ -27,7 +27,7 @@ def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
     """
     (classes, hidden), rows = weight.shape, row_count(x)
     if classes > 0 and 0 < rows <= tiles.piece_rows(hidden, classes, x.element_size()):
-        return rows, _padded(classes)
+        return rows, row_stride(classes)
     return None
 
 
@@ -53,7 +53,7 @@ def plan(
     new_loss, new_records = routes.allocators(target, options)
     differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
     within, around = tiles.whole_vectors(classes, x.element_size())
-    stride, work = _padded(classes), []
+    stride, work = row_stride(classes), []
     for first, size in zip(accumulate(pieces.sizes, initial=0), pieces.sizes, strict=False):
         example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
         step = steps.both(example, first) if differentiate else steps.forward(example, first)
@@ -188,7 +188,7 @@ def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor, within:
     return others.addcmul_(largest, weight[columns[:, 0]])
 
 
-def _padded(classes: int) -> int:
+def row_stride(classes: int) -> int:
     return ceil_div(classes, _ROW_UNIT) * _ROW_UNIT
 
 

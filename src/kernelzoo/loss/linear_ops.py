@@ -15,7 +15,7 @@ from torch import Tensor
 from ..runtime import checks
 from ..runtime.dispatch import NAMESPACE, autocasting, eager_apply, is_eager, take_saved
 from ..runtime.plans import Planned
-from . import head, portable, routes
+from . import head, portable, routes, short_head
 from .arguments import Options, check_head, check_head_types
 from .head import Gradients, Wanted
 
@@ -88,7 +88,8 @@ def _head(
         checks.typed_tensors({"x": (x, checks.FLOATS), "grad": (grad, (torch.float32,))})
         checks.shape("grad", grad, routes.loss_shape(target, options), "like the loss")
     defer = early and wanted[1] and head.deferred_shape(x, weight) is not None
-    run = head.plan(x, weight, target, options, wanted, defer)
+    short = None if biased else short_head.plan(x, weight, target, options, wanted, defer)
+    run = short or head.plan(x, weight, target, options, wanted, defer)
     if biased:
         return lambda x, weight, target, bias, grad=None: run(x, weight, target, bias, grad)
     return lambda x, weight, target, grad=None: run(x, weight, target, None, grad)

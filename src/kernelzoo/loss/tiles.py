@@ -20,6 +20,11 @@ _SMALL_PIECE_BYTES = 64 << 20
 _PIECE_UNIT = 512
 _LEAST_SPLIT_CLASSES = 1024
 
+SHORT_ROWS = 16
+SHORT_LOGITS, SHORT_GRADIENT = (32, 256), (128, 64)
+"""Of a short batch's two products: the columns that a program writes, and the depth of a step."""
+_SHORT_PROGRAMS_PER_MULTIPROCESSOR, _MOST_SHARES = 4, 64
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -94,3 +99,17 @@ def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: boo
         sizes.append(min(rows, ceil_div(rows, left * _PIECE_UNIT) * _PIECE_UNIT))
         rows -= sizes[-1]
     return Pieces(sizes, wide_rows)
+
+
+def is_short(rows: int, hidden: int, classes: int, itemsize: int) -> bool:
+    """Whether `short_kernels` take the batch."""
+    in_vectors = hidden > 0 and hidden * itemsize % VECTOR_BYTES == 0
+    return (
+        0 < rows <= SHORT_ROWS and itemsize == 2 and in_vectors and classes >= _LEAST_SPLIT_CLASSES
+    )
+
+
+def short_shares(device: Device, hidden: int) -> int:
+    """Split the classes so that the programs for x's gradient fill one wave."""
+    programs = _SHORT_PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
+    return max(1, min(_MOST_SHARES, programs // ceil_div(hidden, SHORT_GRADIENT[0])))
