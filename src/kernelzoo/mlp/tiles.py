@@ -60,9 +60,10 @@ class Persistent:
 
 
 def elementwise(width: int, item_bytes: int) -> Elementwise:
-    """Each thread takes 16 bytes of each operand."""
-    block = min(power_of_two(width), 512)
-    return Elementwise(2048 // item_bytes // block, block)
+    """Each thread takes 16 bytes of each operand, from one row where that leaves none idle."""
+    whole = 2048 // item_bytes
+    block = whole if width % whole == 0 else min(power_of_two(width), 512)
+    return Elementwise(whole // block, block)
 
 
 def pieces(device: Device, rows: int, width: int) -> list[int]:
