@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kernelzoo_bench.asv.benchmark import KernelBenchmark
+from kernelzoo_bench.asv.benchmark import KernelBenchmark, WallClockBenchmark
 from kernelzoo_bench.asv.explanations import excused
 from kernelzoo_bench.asv.verdicts import Key, Side, Verdict, judge
 from kernelzoo_bench.history.journal import Contents
@@ -16,12 +16,12 @@ BENCHMARKS = {
 }
 
 
-def marks(on_cpu=False, **pairs):
+def marks(on_cpu=False, benchmarks=BENCHMARKS, **pairs):
     before, after = (
         {Key(f"Op.track_{name}", "(1)", "env"): Side(pair[side]) for name, pair in pairs.items()}
         for side in (0, 1)
     )
-    verdicts = judge(before, after, BENCHMARKS, factor=1.1, use_stats=True, on_cpu=on_cpu)
+    verdicts = judge(before, after, benchmarks, factor=1.1, use_stats=True, on_cpu=on_cpu)
     return [verdict.mark for verdict in verdicts]
 
 
@@ -39,6 +39,14 @@ def test_device_time_is_judged_alone():
 def test_a_share_of_the_ceiling_counts_only_if_the_latency_changed():
     assert marks(ceiling_share=(90, 79), latency=(1, 1)) == ["~", ""]
     assert marks(ceiling_share=(90, 75), latency=(1, 1.2)) == ["+", "+"]
+
+
+def test_a_speedup_in_device_time_counts_only_if_the_latency_changed():
+    assert marks(latency=(1, 1), speedup=(15, 12)) == ["", "~"]
+    assert marks(latency=(1, 1.25), speedup=(15, 12)) == ["+", "+"]
+    assert marks(on_cpu=True, latency=(1, 1), speedup=(3, 1.5)) == ["", "+"]
+    in_a_loop = BENCHMARKS | {"Op.track_latency": vars(WallClockBenchmark.track_latency)}
+    assert marks(benchmarks=in_a_loop, latency=(1, 1), speedup=(15, 12)) == ["", "+"]
 
 
 def journal(ours, eager, wall_clock):

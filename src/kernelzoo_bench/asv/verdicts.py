@@ -31,17 +31,20 @@ class Rule:
     least_factor: float
     """No smaller change counts, whatever the user asks for."""
     witness: str | None
-    """The benchmark that gives this figure without the host's speed, or without the measured
-    ceiling. If that held still, it was the machine that changed."""
+    """The benchmark that gives this figure without the host's speed, the measured ceiling or a
+    rival. If that held still, it was not the package that changed."""
 
     @classmethod
     def of(cls, name: str, benchmarks: Mapping[str, dict[str, Any]], *, on_cpu: bool) -> Self:
-        traits = benchmarks.get(name, {})
+        traits, suite = benchmarks.get(name, {}), name[: name.rfind(".") + 1]
         if on_cpu and traits.get("kernel_case") and traits["unit"] in ("seconds", "x"):
             traits = traits | {"host_clock": True}
             if traits["unit"] == "seconds":
                 traits["witness"] = "track_speedup"
-        suite = name[: name.rfind(".") + 1]
+        elif traits.get("kernel_case") and name.startswith(suite + "track_speedup"):
+            # Device time needs no baseline, and one that waits for the host moves with it.
+            if "witness" not in benchmarks.get(suite + "track_latency", {}):
+                traits = traits | {"witness": "track_latency"}
         return cls(
             higher_is_better=bool(traits.get("higher_is_better")),
             least_factor=_HOST_CLOCK_FACTOR if traits.get("host_clock") else 1,
