@@ -110,13 +110,14 @@ def test_a_bare_run_measures_only_what_is_missing(kernels):
     assert len(kernels.journal_entries(commit, "case")) == 4
 
 
-def test_a_run_without_a_selection_keeps_to_the_routine_cases(kernels):
+@pytest.mark.parametrize("rest", [(), ("HEAD^!", "--skip-existing")], ids=["tips", "a range"])
+def test_a_run_without_a_selection_keeps_to_the_routine_cases(kernels, rest):
     path = kernels.root / "benchmarks/bench.py"
     path.write_text(path.read_text().replace("32]]", '32]]\n    routine = {"size": [16]}'))
     commit = kernels.commit(BOTH)
     assert "2 of 4 cases are routine" in kernels.asv("run")
     assert [*kernels.journal(commit).read().cases] == ["bench.Double(16)", "bench.Triple(64)"]
-    kernels.asv("run", "-b", ".")
+    kernels.asv("run", *rest, "-b", ".")
     assert kernels.stored(commit, "Double.track_peak_memory") == [32, 64, 128]
     assert len(kernels.journal_entries(commit, "case")) == 4
 

@@ -35,9 +35,11 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
     environments = list(get_environments(conf, options.get("env_spec"), verbose=False))
     no_commit = is_existing_only(environments)
     unsaved = bool(no_commit or options.get("quick") or options.get("dry_run"))
+    # asv itself would skip a whole benchmark that has any result, with the cases that it lacks.
+    skipping = options.pop("skip_successful", False) or range_spec in (None, "NEW")
     runner = CommitRunner(
         conf,
-        only_missing=options.pop("only_missing", range_spec in (None, "NEW")),
+        only_missing=options.pop("only_missing", skipping),
         only_routine=not options.get("bench"),
     )
     with storage.exclusive(conf):
