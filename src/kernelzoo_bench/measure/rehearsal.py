@@ -52,4 +52,9 @@ def _keep_no_tuning() -> None:
     from triton.runtime.autotuner import Autotuner
 
     Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
-    AutotuneCache.save = lambda *arguments, **options: None  # type: ignore[method-assign]
+
+    # Inductor pickles this method by name into its cache, for other processes to look up.
+    def save(*arguments: object, **options: object) -> None:
+        pass
+
+    AutotuneCache.save = save  # type: ignore[method-assign]
