@@ -41,10 +41,13 @@ class Rule:
             traits = traits | {"host_clock": True}
             if traits["unit"] == "seconds":
                 traits["witness"] = "track_speedup"
-        elif traits.get("kernel_case") and name.startswith(suite + "track_speedup"):
+        elif (
+            traits.get("kernel_case")
+            and name.startswith(suite + "track_speedup")
+            and "witness" not in benchmarks.get(suite + "track_latency", {})
+        ):
             # Device time needs no baseline, and one that waits for the host moves with it.
-            if "witness" not in benchmarks.get(suite + "track_latency", {}):
-                traits = traits | {"witness": "track_latency"}
+            traits = traits | {"witness": "track_latency"}
         return cls(
             higher_is_better=bool(traits.get("higher_is_better")),
             least_factor=_HOST_CLOCK_FACTOR if traits.get("host_clock") else 1,
