@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, is_eager
+from ..runtime.dispatch import any_requires_grad
 from ..runtime.in_place import guard_writes
+from ..runtime.op_routes import inference_op, records_gradient
 from ..runtime.plans import Planned
 from . import launch, portable
-from .arguments import BUFFERS, FP8, Block, Scales, checked_block, checked_scales
+from .arguments import BUFFERS, Block, Scales, checked_block, checked_scales
 
-_GATED = (*Block._fields[:7], "gate")
-_RESIDUAL = (*Block._fields[:7], "up_inverse_scale")
+_SHARED = Block._fields[:7]
 # x has been read before `out` is written, and the others are read where it is written.
 _MAY_BE_OUT = (("out", "x"), ("out", "gate"), ("out", "residual"))
 
@@ -43,14 +44,12 @@ def fp8_ffn_gated(
     Q saturates and rounds to float8_e4m3fn, the dtype of `x`, the weights and the scratch buffer.
     The other tensors share a dtype. Widths are multiples of 16.
     """
-    return _call(
-        _GATED,
-        (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual, gate),
-        checked_scales(up_alpha, down_alpha, 1.0, hidden_scale),
-        out,
-        None,
-        hidden_scratch,
-    )
+    if gate is None:  # To the custom op that would mean the other block.
+        checks.are_tensors(gate=gate)
+    shared = (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual)
+    scales = (up_alpha, down_alpha, 1.0, hidden_scale)
+    result: Tensor = _ffn(*shared, gate, None, *scales, out=out, hidden_scratch=hidden_scratch)
+    return result if out is None or out is result else out.copy_(result)
 
 
 def fp8_ffn_residual(
@@ -80,47 +79,71 @@ def fp8_ffn_residual(
     Q saturates and rounds to float8_e4m3fn, the dtype of the weights and the scratch buffers.
     The other tensors share a dtype. Widths are multiples of 16.
     """
+    if up_inverse_scale is None:
+        checks.are_tensors(up_inverse_scale=up_inverse_scale)
     shared = (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual)
-    return _call(
-        _RESIDUAL,
-        (*shared, up_inverse_scale),
-        checked_scales(up_alpha, down_alpha, input_scale, hidden_scale),
-        out,
-        input_scratch,
-        hidden_scratch,
+    scales = (up_alpha, down_alpha, input_scale, hidden_scale)
+    result: Tensor = _ffn(
+        *shared,
+        None,
+        up_inverse_scale,
+        *scales,
+        out=out,
+        input_scratch=input_scratch,
+        hidden_scratch=hidden_scratch,
     )
+    return result if out is None or out is result else out.copy_(result)
 
 
-def _call(
-    names: tuple[str, ...],
-    tensors: tuple[Tensor, ...],
-    scales: Scales,
-    out: Tensor | None,
-    input_scratch: Tensor | None,
-    hidden_scratch: Tensor | None,
+def _check(*arguments: Any, **buffers: Tensor | None) -> None:
+    checked_scales(*arguments[9:])
+    given = dict(zip(Block._fields, arguments[:9], strict=False)) | buffers
+    named = {n: t for n, t in given.items() if t is not None or n not in Block._field_defaults}
+    checked_block(named)
+    for name, tensor in named.items():
+        if records_gradient(tensor):
+            raise ValueError(
+                f"{name} requires grad, but the FP8 blocks are for inference and have no "
+                "backward; expected a call under torch.no_grad() or torch.inference_mode()"
+            )
+
+
+def _fake(*arguments: Any) -> Tensor:
+    block = Block(*arguments[:9])
+    return block.residual.new_empty(block.out_shape)
+
+
+@inference_op(
+    "fp8_ffn(Tensor x, Tensor up_weight, Tensor up_bias, Tensor down_inverse_scale,"
+    " Tensor down_weight, Tensor down_bias, Tensor residual, Tensor? gate,"
+    " Tensor? up_inverse_scale, float up_alpha, float down_alpha, float input_scale,"
+    " float hidden_scale) -> Tensor",
+    check=_check,
+    fake=_fake,
+    fp8_as_bytes=True,
+)
+def _ffn(
+    *arguments: Any,
+    out: Tensor | None = None,
+    input_scratch: Tensor | None = None,
+    hidden_scratch: Tensor | None = None,
 ) -> Tensor:
+    """The custom op gets no buffers, since a compiler plans its own."""
+    gate, up_inverse_scale = arguments[7:9]
+    names, tensors = _SHARED, arguments[:7]
+    if gate is not None:
+        names, tensors = (*names, "gate"), (*tensors, gate)
+    if up_inverse_scale is not None:
+        names, tensors = (*names, "up_inverse_scale"), (*tensors, up_inverse_scale)
     if out is not None:
         names, tensors = ("out", *names), (out, *tensors)
     if input_scratch is not None:
         names, tensors = ("input_scratch", *names), (input_scratch, *tensors)
     if hidden_scratch is not None:
         names, tensors = ("hidden_scratch", *names), (hidden_scratch, *tensors)
-    eager = is_eager(*tensors)
-    if not eager:
-        block = checked_block(dict(zip(names, tensors, strict=True)))
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor.requires_grad:
-                name = next(n for n, t in zip(names, tensors, strict=True) if t is tensor)
-                raise ValueError(
-                    f"{name} requires grad, but the FP8 blocks are for inference and have no "
-                    "backward; expected a call under torch.no_grad() or torch.inference_mode()"
-                )
-    if eager:
-        return _plan.run(tensors, names, values=(scales,))
-    # A compiler plans its own buffers.
-    result: Tensor = _ffn_op(*_viewed(block[:9], FP8, torch.uint8), *scales)
-    return result if out is None else out.copy_(result)
+    if torch.is_grad_enabled() and any_requires_grad(*tensors):
+        _check(*arguments, out=out, input_scratch=input_scratch, hidden_scratch=hidden_scratch)
+    return _plan.run(tensors, names, values=(checked_scales(*arguments[9:]),))
 
 
 @Planned
@@ -142,35 +165,3 @@ def _plan(tensors: tuple[Tensor, ...], names: tuple[str, ...]) -> Callable[..., 
 def _call_again(block: Block, scales: Scales) -> Tensor:
     named = {name: t for name, t in reversed(block._asdict().items()) if t is not None}
     return _plan.run(tuple(named.values()), tuple(named), values=(scales,))
-
-
-def _viewed(tensors: tuple[Any, ...], old: torch.dtype, new: torch.dtype) -> list[Any]:
-    return [t.view(new) if t is not None and t.dtype == old else t for t in tensors]
-
-
-@torch.library.custom_op(f"{NAMESPACE}::fp8_ffn", mutates_args=())
-def _ffn_op(
-    x: Tensor,
-    up_weight: Tensor,
-    up_bias: Tensor,
-    down_inverse_scale: Tensor,
-    down_weight: Tensor,
-    down_bias: Tensor,
-    residual: Tensor,
-    gate: Tensor | None,
-    up_inverse_scale: Tensor | None,
-    up_alpha: float,
-    down_alpha: float,
-    input_scale: float,
-    hidden_scale: float,
-) -> Tensor:
-    """FP8 tensors come as bytes, since `torch.library.opcheck` cannot compare float8."""
-    shared = (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual)
-    block = Block(*_viewed((*shared, gate, up_inverse_scale), torch.uint8, FP8))
-    return _call_again(block, checked_scales(up_alpha, down_alpha, input_scale, hidden_scale))
-
-
-@_ffn_op.register_fake
-def _(*arguments: Any) -> Tensor:
-    block = Block(*arguments[:9])
-    return block.residual.new_empty(block.out_shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, is_eager
+from ..runtime.op_routes import inference_op
 from ..runtime.plans import Planned
 from ..runtime.sizes import ceil_div
 from . import portable, quantize_launch
@@ -24,11 +24,7 @@ def quantize_fp8(
     last two axes. It maps the largest finite size under it to 448, and is 1 where that is zero.
     Infinities saturate, and NaN stays NaN. The results carry no gradient.
     """
-    kind, block = _parsed(granularity)
-    if is_eager(x):
-        return _plan.run((x,), kind, block)
-    _check(x, kind)
-    result: tuple[Tensor, Tensor] = _quantize_op(x.detach(), kind, list(block))
+    result: tuple[Tensor, Tensor] = _quantize(x, *_parsed(granularity))
     return result
 
 
@@ -88,12 +84,15 @@ def _plan(tensors: tuple[Tensor, ...], kind: str, block: tuple[int, ...]) -> qua
     return quantize_launch.blocks(device, rows, columns, sizes, scale_shape)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::quantize_fp8", mutates_args=())
-def _quantize_op(x: Tensor, kind: str, block: list[int]) -> tuple[Tensor, Tensor]:
-    return _plan.run((x,), kind, tuple(block))
-
-
-@_quantize_op.register_fake
-def _(x: Tensor, kind: str, block: list[int]) -> tuple[Tensor, Tensor]:
+def _fake(x: Tensor, kind: str, block: Sequence[int]) -> tuple[Tensor, Tensor]:
     scale_shape = _scale_shape(x, kind, block)
     return x.new_empty(x.shape, dtype=FP8), x.new_empty(scale_shape, dtype=torch.float32)
+
+
+@inference_op(
+    "quantize_fp8(Tensor x, str kind, SymInt[] block) -> (Tensor, Tensor)",
+    check=lambda x, kind, block: _check(x, kind),
+    fake=_fake,
+)
+def _quantize(x: Tensor, kind: str, block: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    return _plan.run((x,), kind, block)

@@ -18,6 +18,12 @@ class Options(NamedTuple):
     z_loss: float
 
 
+OPTIONS_SCHEMA = (
+    "SymInt ignore_index, str reduction, float label_smoothing, float? softcap, float z_loss"
+)
+"""`Options`, as the custom ops take them."""
+
+
 def check_options(options: Options) -> None:
     ignore_index, reduction, label_smoothing, softcap, z_loss = options
     checks.integer("ignore_index", ignore_index)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.dispatch import NAMESPACE, eager_apply, is_eager, take_saved
+from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
 from . import records, routes
-from .arguments import Options, check_logits
+from .arguments import OPTIONS_SCHEMA, Options, check_logits
 
 
 def cross_entropy(
@@ -32,37 +32,25 @@ def cross_entropy(
     write the gradient over the logits. A label out of range raises on a CPU, and gives a NaN loss
     on a GPU.
     """
-    options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss)
-    tensors = (logits, target) if weight is None else (logits, target, weight)
-    eager = is_eager(*tensors)
-    if not eager:
-        check_logits(logits, target, weight, options)
     if inplace_backward is not False:
         checks.flag("inplace_backward", inplace_backward)
-    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+    if weight is not None and records_gradient(weight):
         raise ValueError("weight requires grad; expected constant class weights (detach it)")
-    result: Tensor
-    if not eager:
-        result = _forward_op(logits, target, weight, *options)[0]
-    elif logits.requires_grad and torch.is_grad_enabled():
-        result = _apply(logits, target, weight, options, inplace_backward)
-    else:
-        result = _forward.run(tensors, options)[0]
+    options = ignore_index, reduction, label_smoothing, softcap, z_loss
+    result: Tensor = _cross_entropy(logits, target, weight, *options, inplace=inplace_backward)
     return result
 
 
 @Planned
-def _forward(tensors: tuple[Tensor, ...], options: Options) -> Callable[..., tuple[Tensor, Tensor]]:
-    logits, target, *weight = tensors
+def _forward(tensors: tuple[Tensor, ...], *given: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+    (logits, target, *weight), options = tensors, Options(*given)
     check_logits(logits, target, weight[0] if weight else None, options)
     return routes.forward(logits, target, options)
 
 
 @Planned
-def _backward(
-    tensors: tuple[Tensor, ...], options: Options, overwrite: bool
-) -> Callable[..., Tensor]:
-    logits, target, kept, grad, *weight = tensors
+def _backward(tensors: tuple[Tensor, ...], overwrite: bool, *given: Any) -> Callable[..., Tensor]:
+    (logits, target, kept, grad, *weight), options = tensors, Options(*given)
     check_logits(logits, target, weight[0] if weight else None, options)
     checks.typed_tensors(
         {
@@ -76,78 +64,7 @@ def _backward(
     return routes.backward(logits, options, overwrite)
 
 
-def _gradient(ctx: Any, grad: Tensor, overwrite: bool) -> Tensor:
-    # Under create_graph the custom op is recorded, so that a second derivative raises.
-    eager = is_eager(grad) and not torch.is_grad_enabled()
-    (logits, target, weight, kept), last_use = (
-        take_saved(ctx) if eager else (ctx.saved_tensors, False)
-    )
-    tensors = (logits, target, kept, grad) + (() if weight is None else (weight,))
-    if eager and is_eager(*tensors):
-        return _backward.run(tensors, ctx.options, overwrite and last_use)
-    result: Tensor = _backward_op(logits, target, weight, kept, grad, *ctx.options)
-    return result
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
-    ) -> Tensor:
-        ctx.options, ctx.overwrite = rest
-        tensors = (logits, target) if weight is None else (logits, target, weight)
-        loss, kept = _forward.run(tensors, ctx.options)
-        ctx.save_for_backward(logits, target, weight, kept)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradient(ctx, grads[0], ctx.overwrite), None, None, None, None
-
-
-_apply = eager_apply(_CrossEntropy)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::cross_entropy", mutates_args=())
-def _forward_op(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    softcap: float | None,
-    z_loss: float,
-) -> tuple[Tensor, Tensor]:
-    """Return the loss and the rows' records."""
-    tensors = (logits, target) if weight is None else (logits, target, weight)
-    options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss)
-    loss, kept = _forward.run(tensors, options)
-    if reduction == "none":
-        kept[0] = 0  # Nothing reads or writes it, but an op's outputs must all be defined.
-    return loss, kept
-
-
-@torch.library.custom_op(f"{NAMESPACE}::cross_entropy_backward", mutates_args=())
-def _backward_op(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    kept: Tensor,
-    grad: Tensor,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    softcap: float | None,
-    z_loss: float,
-) -> Tensor:
-    tensors = (logits, target, kept, grad) + (() if weight is None else (weight,))
-    options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss)
-    return _backward.run(tensors, options, False)
-
-
-@_forward_op.register_fake
-def _(
+def _fake(
     logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
     return (
@@ -156,17 +73,52 @@ def _(
     )
 
 
-@_backward_op.register_fake
-def _(logits: Tensor, *others: Any) -> Tensor:
-    return logits.new_empty(logits.shape)
-
-
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
+def _save(
+    ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], inplace: bool = False
+) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
-    ctx.options = Options(*inputs[3:])
+    ctx.options, ctx.inplace = inputs[3:], inplace
 
 
-_forward_op.register_autograd(
-    lambda ctx, grad, unused: (_gradient(ctx, grad, False), *[None] * 7), setup_context=_set_up
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    saved, may_overwrite = take_saved(ctx, grad)
+    return (_gradient(*saved, grad, *ctx.options, overwrite=ctx.inplace and may_overwrite),)
+
+
+def _with_every_record_defined(*arguments: Any) -> tuple[Tensor, Tensor]:
+    loss, kept = _loss_and_records(*arguments)
+    if Options(*arguments[3:]).reduction == "none":
+        kept[0] = 0  # Nothing reads or writes it, but a custom op's outputs must all be defined.
+    return loss, kept
+
+
+def _loss_and_records(
+    logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    tensors = (logits, target) if weight is None else (logits, target, weight)
+    return _forward.run(tensors, *options)
+
+
+_cross_entropy = differentiable_op(
+    f"cross_entropy(Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA})"
+    " -> (Tensor, Tensor)",
+    check=lambda logits, target, weight, *rest: check_logits(
+        logits, target, weight, Options(*rest)
+    ),
+    fake=_fake,
+    save=_save,
+    backward=_gradients,
+    saved_outputs=True,
+    as_custom_op=_with_every_record_defined,
+)(_loss_and_records)
+
+
+@backward_op(
+    "cross_entropy_backward(Tensor logits, Tensor target, Tensor? weight, Tensor kept,"
+    f" Tensor grad, {OPTIONS_SCHEMA}) -> Tensor",
+    fake=lambda logits, *_: logits.new_empty(logits.shape),
 )
+def _gradient(*arguments: Any, overwrite: bool = False) -> Tensor:
+    logits, target, weight, kept, grad = arguments[:5]
+    tensors = (logits, target, kept, grad) + (() if weight is None else (weight,))
+    return _backward.run(tensors, overwrite, *arguments[5:])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime import checks, layout
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, eager_apply, is_eager
+from ..runtime.op_routes import backward_op, differentiable_op
 from ..runtime.plans import Planned
 from . import routes
 
@@ -27,14 +27,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    result: Tensor
-    if not is_eager(gate, up):
-        _check(activation, gate=gate, up=up)
-        result = _forward_op(gate, up, activation)
-    elif (gate.requires_grad or up.requires_grad) and torch.is_grad_enabled():
-        result = _apply(gate, up, activation)
-    else:
-        result = _forward.run((gate, up), activation)
+    result: Tensor = _gated_activation(gate, up, activation)
     return result
 
 
@@ -77,51 +70,26 @@ def _backward(tensors: tuple[Tensor, ...], activation: str) -> Callable[..., tup
     return run
 
 
-def _save(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gate, up, ctx.activation = inputs
     ctx.save_for_backward(gate, up)
-    ctx.activation = activation
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = (grad, *ctx.saved_tensors)
-    # Under create_graph the custom op is recorded, so that a second derivative raises.
-    if is_eager(*tensors) and not torch.is_grad_enabled():
-        return *_backward.run(tensors, ctx.activation), None
-    return *_backward_op(*tensors, ctx.activation), None
-
-
-class _GatedActivation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
-        _save(ctx, gate, up, activation)
-        return _forward.run((gate, up), activation)
-
-    backward = staticmethod(_gradients)
-
-
-_apply = eager_apply(_GatedActivation)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::gated_activation", mutates_args=())
-def _forward_op(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+@differentiable_op(
+    "gated_activation(Tensor gate, Tensor up, str activation) -> Tensor",
+    check=lambda gate, up, activation: _check(activation, gate=gate, up=up),
+    fake=lambda gate, up, activation: gate.new_empty(gate.shape),
+    save=_save,
+    backward=lambda ctx, grad: _gradients(grad, *ctx.saved_tensors, ctx.activation),
+)
+def _gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return _forward.run((gate, up), activation)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::gated_activation_backward", mutates_args=())
-def _backward_op(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    return _backward.run((grad, gate, up), activation)
-
-
-@_forward_op.register_fake
-def _(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return gate.new_empty(gate.shape)
-
-
-@_backward_op.register_fake
-def _(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    return gate.new_empty(gate.shape), gate.new_empty(gate.shape)
-
-
-_forward_op.register_autograd(
-    _gradients, setup_context=lambda ctx, inputs, output: _save(ctx, *inputs)
+@backward_op(
+    "gated_activation_backward(Tensor grad, Tensor gate, Tensor up, str activation)"
+    " -> (Tensor, Tensor)",
+    fake=lambda grad, gate, *_: (gate.new_empty(gate.shape), gate.new_empty(gate.shape)),
 )
+def _gradients(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    return _backward.run((grad, gate, up), activation)

@@ -1,6 +1,6 @@
 """`gated_mlp`, with its checks, custom ops and autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, autocasting, eager_apply, is_eager, take_saved
+from ..runtime.dispatch import NAMESPACE, may_autocast
 from ..runtime.layout import row_count
+from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
 from . import routes
 from .activation_ops import ACTIVATIONS
@@ -29,26 +30,17 @@ def gated_mlp(
     autocast, which casts them as it does for a linear layer.
     """
     tensors: tuple[Tensor, ...] = (x, gate_weight, up_weight, down_weight)
-    eager = is_eager(*tensors)
-    if not eager or autocasting():
+    if may_autocast():
         checks.float_tensors(
             x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight
         )
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             tensors = tuple(t.to(torch.get_autocast_dtype(x.device.type)) for t in tensors)
-    recording = torch.is_grad_enabled()
-    keep_hidden = recording and down_weight.requires_grad
-    keep_projected = recording and (
-        x.requires_grad or gate_weight.requires_grad or up_weight.requires_grad
+    keep_hidden, keep_projected = (
+        records_gradient(down_weight),
+        records_gradient(x, gate_weight, up_weight),
     )
-    result: Tensor
-    if not eager:
-        _check(tensors, activation)
-        result = _forward_op(*tensors, activation, keep_hidden, keep_projected)[0]
-    elif keep_hidden or keep_projected:
-        result = _apply(*tensors, activation, keep_hidden, keep_projected)
-    else:
-        result = _forward.run(tensors, activation, False, False)[0]
+    result: Tensor = _gated_mlp(*tensors, activation, keep_hidden, keep_projected)
     return result
 
 
@@ -92,152 +84,100 @@ def _projected_gradient(
     return lambda grad, down_weight, projected: plan(grad, down_weight, projected.contiguous())
 
 
-def _backward(
-    tensors: list[Tensor], activation: str, for_x: bool, for_weights: bool, overwrite: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the gradients of x and of the stacked gate and up weights, or empty ones."""
-    grad, x, gate_weight, up_weight, down_weight, projected = tensors
-    grad = _projected_gradient.run((grad, down_weight, projected), activation, overwrite)
+def _fake(*arguments: Any) -> routes.Forward:
+    x, gate_weight, _, down_weight, _, keep_hidden, keep_projected = arguments
+    rows, width = row_count(x), gate_weight.shape[0]
     return (
-        routes.input_gradient(grad, x, gate_weight, up_weight) if for_x else x.new_empty(0),
-        routes.weight_gradient(grad, x) if for_weights else x.new_empty(0),
+        x.new_empty((*x.shape[:-1], down_weight.shape[0])),
+        x.new_empty((rows, width)) if keep_hidden else None,
+        x.new_empty((rows, 2 * width)) if keep_projected else None,
     )
 
 
-def _save(
-    ctx: Any, inputs: tuple[Any, ...], hidden: Tensor | None, projected: Tensor | None
-) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: routes.Forward) -> None:
     *tensors, ctx.activation, keep_hidden, keep_projected = inputs
+    _, hidden, projected = output
     ctx.save_for_backward(
         *tensors, hidden if keep_hidden else None, projected if keep_projected else None
     )
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad: Tensor | None, *, private: bool) -> tuple[Tensor | None, ...]:
-    """`private` says that no caller has seen the saved projections."""
+def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 7
+        return ()
     for_x, for_gate, for_up, for_down, *_ = ctx.needs_input_grad
-    # Under create_graph the custom ops are recorded, so that a second derivative raises.
-    eager = is_eager(grad) and not torch.is_grad_enabled()
-    (*tensors, hidden, projected), last_use = (
-        take_saved(ctx) if eager else (ctx.saved_tensors, False)
-    )
-    eager = eager and is_eager(*tensors)
-    for_projected = for_x or for_gate or for_up
+    (*tensors, hidden, projected), overwrite = take_saved(ctx, grad)
+    for_weights = for_gate or for_up
+    for_projected = for_x or for_weights
     if (for_down and hidden is None) or (for_projected and projected is None):
         # The forward pass was traced while these needed no gradient.
-        _, hidden, projected = _forward_op(*tensors, ctx.activation, for_down, for_projected)
-    grad_x = grad_gate = grad_up = grad_down = None
-    if for_down:
-        grad_down = (
-            routes.weight_gradient(grad, hidden) if eager else _down_op(grad, hidden, *tensors[:3])
-        )
+        recompute = getattr(torch.ops, NAMESPACE).gated_mlp
+        _, hidden, projected = recompute(*tensors, ctx.activation, for_down, for_projected)
+
+    grad_x = grad_gate = grad_up = None
+    grad_down = _backward_down(grad, hidden, *tensors[:3]) if for_down else None
     del hidden  # Its memory serves the gradients below.
     if for_projected:
-        tensors = [grad, *tensors, projected]
-        options = (ctx.activation, for_x, for_gate or for_up)
-        if eager:
-            grad_x, stacked = _backward(tensors, *options, overwrite=private and last_use)
-        else:
-            grad_x, stacked = _backward_op(tensors, *options)
-        grad_gate, grad_up = stacked.tensor_split(2)
-    return (
-        grad_x if for_x else None,
-        grad_gate if for_gate else None,
-        grad_up if for_up else None,
-        grad_down,
-        None,
-        None,
-        None,
-    )
+        grad_x, stacked = _backward(
+            [grad, *tensors, projected], ctx.activation, for_x, for_weights, overwrite=overwrite
+        )
+        if for_weights:
+            grad_gate, grad_up = stacked.tensor_split(2)
+    return grad_x, grad_gate, grad_up, grad_down
 
 
-class _GatedMLP(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        out, hidden, projected = _forward.run(inputs[:4], *inputs[4:])
-        _save(ctx, inputs, hidden, projected)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, grads[0], private=True)
-
-
-_apply = eager_apply(_GatedMLP)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::gated_mlp", mutates_args=())
-def _forward_op(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
-    activation: str,
-    keep_hidden: bool,
-    keep_projected: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the hidden values and both projections. Those not kept are empty."""
-    tensors = (x, gate_weight, up_weight, down_weight)
-    out, *kept = _forward.run(tensors, activation, keep_hidden, keep_projected)
-    hidden, projected = (x.new_empty(0) if tensor is None else tensor for tensor in kept)
-    return out, hidden, projected
+@differentiable_op(
+    "gated_mlp(Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight,"
+    " str activation, bool keep_hidden, bool keep_projected) -> (Tensor, Tensor, Tensor)",
+    check=lambda *arguments: _check(arguments[:4], arguments[4]),
+    fake=_fake,
+    save=_save,
+    backward=_gradients,
+    saved_outputs=True,
+)
+def _gated_mlp(*arguments: Any) -> routes.Forward:
+    """Return the output, and the hidden values and both projections if they are to be kept."""
+    return _forward.run(arguments[:4], *arguments[4:])
 
 
-@torch.library.custom_op(f"{NAMESPACE}::gated_mlp_backward_down", mutates_args=())
-def _down_op(
-    grad: Tensor, hidden: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor
-) -> Tensor:
-    """The last three arguments only tell autograd what the hidden values depend on."""
+@backward_op(
+    "gated_mlp_backward_down(Tensor grad, Tensor hidden, Tensor x, Tensor gate_weight,"
+    " Tensor up_weight) -> Tensor",
+    fake=lambda grad, hidden, *_: grad.new_empty((grad.shape[-1], hidden.shape[1])),
+)
+def _backward_down(grad: Tensor, hidden: Tensor, *sources: Tensor) -> Tensor:
+    """The `sources` only tell autograd what the hidden values depend on."""
     return routes.weight_gradient(grad, hidden)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::gated_mlp_backward", mutates_args=())
-def _backward_op(
-    tensors: list[Tensor], activation: str, for_x: bool, for_weights: bool
-) -> tuple[Tensor, Tensor]:
-    return _backward(tensors, activation, for_x, for_weights, overwrite=False)
-
-
-@_forward_op.register_fake
-def _(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
-    activation: str,
-    keep_hidden: bool,
-    keep_projected: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, width = row_count(x), gate_weight.shape[0]
+def _fake_gradients(
+    tensors: Sequence[Tensor], activation: str, for_x: bool, for_weights: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    x, (width, depth) = tensors[1], tensors[2].shape
     return (
-        x.new_empty((*x.shape[:-1], down_weight.shape[0])),
-        x.new_empty((rows, width) if keep_hidden else (0,)),
-        x.new_empty((rows, 2 * width) if keep_projected else (0,)),
+        x.new_empty(x.shape) if for_x else None,
+        x.new_empty((2 * width, depth)) if for_weights else None,
     )
 
 
-@_down_op.register_fake
-def _(grad: Tensor, hidden: Tensor, *sources: Tensor) -> Tensor:
-    return grad.new_empty((grad.shape[-1], hidden.shape[1]))
-
-
-@_backward_op.register_fake
-def _(
-    tensors: list[Tensor], activation: str, for_x: bool, for_weights: bool
-) -> tuple[Tensor, Tensor]:
-    x, (width, depth) = tensors[1], tensors[2].shape
-    stacked = (2 * width, depth) if for_weights else (0,)
-    return x.new_empty(x.shape if for_x else (0,)), x.new_empty(stacked)
-
-
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    _save(ctx, inputs, *output[1:])
-
-
-_forward_op.register_autograd(
-    lambda ctx, grad, *unused: _gradients(ctx, grad, private=False), setup_context=_set_up
+@backward_op(
+    "gated_mlp_backward(Tensor[] tensors, str activation, bool for_x, bool for_weights)"
+    " -> (Tensor, Tensor)",
+    fake=_fake_gradients,
 )
+def _backward(
+    tensors: Sequence[Tensor],
+    activation: str,
+    for_x: bool,
+    for_weights: bool,
+    *,
+    overwrite: bool = False,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the gradients of x and of the stacked gate and up weights."""
+    grad, x, gate_weight, up_weight, down_weight, projected = tensors
+    grad = _projected_gradient.run((grad, down_weight, projected), activation, overwrite)
+    return (
+        routes.input_gradient(grad, x, gate_weight, up_weight) if for_x else None,
+        routes.weight_gradient(grad, x) if for_weights else None,
+    )

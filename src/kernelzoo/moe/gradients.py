@@ -9,13 +9,9 @@ from torch import Tensor
 from ..runtime.dispatch import NAMESPACE
 
 
-def wants_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
 def refuse_gradients(out: Tensor, tensors: Sequence[Any]) -> Tensor:
     """The error waits for `backward`, since a model's weights require grad in inference too."""
-    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    wanted = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
     result: Tensor = _Refusal.apply(out, *wanted)  # type: ignore[no-untyped-call]
     return result
 

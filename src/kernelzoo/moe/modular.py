@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.op_routes import records_gradient
 from . import arguments, routes
 from .arguments import Call, Options
-from .gradients import refuse_gradients, wants_gradient
+from .gradients import refuse_gradients
 from .parts import Experts, PrepareFinalize
 
 
@@ -53,8 +54,7 @@ class ModularKernel:
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         with torch.no_grad():
             out: Tensor = run(call, keywords)
-        tensors = [tensor for tensor in call if tensor is not None]
-        return refuse_gradients(out, tensors) if wants_gradient(tensors) else out
+        return refuse_gradients(out, call) if records_gradient(*call) else out
 
     def _run(self, call: Call, keywords: dict[str, Any]) -> Tensor:
         part = self.prepare_finalize

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.dispatch import NAMESPACE, empty, is_eager
+from ..runtime.dispatch import empty
+from ..runtime.op_routes import inference_op, records_gradient
 from ..runtime.plans import Planned
 from . import arguments, routes
 from .arguments import Call, Options
 from .formats import Tokens, Weights
-from .gradients import refuse_gradients, wants_gradient
+from .gradients import refuse_gradients
 from .launch import Quantize
+
+_TENSORS = len(Call._fields)
 
 
 def fused_moe(
@@ -45,8 +48,8 @@ def fused_moe(
     `per_act_token_quant`, and otherwise as a whole: by `a1_scale` and `a2_scale` where given.
     """
     scales = w1_scale, w2_scale, a1_scale, a2_scale
-    call = Call(hidden_states, w1, w2, topk_weights, topk_ids, expert_map, *scales)
-    options = Options(
+    tensors = hidden_states, w1, w2, topk_weights, topk_ids, expert_map, *scales
+    options = (
         activation,
         global_num_experts,
         tuple(block_shape) if isinstance(block_shape, list) else block_shape,
@@ -54,12 +57,13 @@ def fused_moe(
         apply_router_weight_on_input,
         chunk_size,
     )
-    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
-    if is_eager(*tensors) and not wants_gradient(tensors):
-        return _run(call, options, tensors)
-    _check(call, options)
-    out: Tensor = _op(*[None if tensor is None else tensor.detach() for tensor in call], *options)
-    return refuse_gradients(out, tensors) if wants_gradient(tensors) else out
+    out: Tensor
+    if not records_gradient(*tensors):
+        out = _fused_moe(*tensors, *options)
+        return out
+    with torch.no_grad():
+        out = _fused_moe(*tensors, *options)
+    return refuse_gradients(out, tensors)
 
 
 def _check(call: Call, options: Options) -> None:
@@ -67,16 +71,11 @@ def _check(call: Call, options: Options) -> None:
     arguments.check_expert_count(call, options, len(call.w1))
 
 
-def _run(call: Call, options: Options, tensors: tuple[Any, ...]) -> Tensor:
-    given = tuple([tensor is not None for tensor in call[5:]])
-    return _plan.run(tensors, given, options, values=(call,))
-
-
 @Planned
 def _plan(
-    tensors: tuple[Tensor, ...], given: tuple[bool, ...], options: Options
+    tensors: tuple[Tensor, ...], given: tuple[bool, ...], *keywords: Any
 ) -> Callable[..., Tensor]:
-    optional = iter(tensors[5:])
+    optional, options = iter(tensors[5:]), Options(*keywords)
     rest: list[Any] = [*tensors[:5], *[next(optional) if there else None for there in given]]
     example = Call(*rest)
     _check(example, options)
@@ -116,20 +115,16 @@ def _plan(
     return run
 
 
-@torch.library.custom_op(
-    f"{NAMESPACE}::fused_moe",
-    mutates_args=(),
-    schema="(Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids, "
-    "Tensor? expert_map, Tensor? w1_scale, Tensor? w2_scale, Tensor? a1_scale, Tensor? a2_scale, "
-    "str activation, int? global_num_experts, int[]? block_shape, bool per_act_token_quant, "
-    "bool apply_router_weight_on_input, int? chunk_size) -> Tensor",
+@inference_op(
+    "fused_moe(Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids,"
+    " Tensor? expert_map, Tensor? w1_scale, Tensor? w2_scale, Tensor? a1_scale, Tensor? a2_scale,"
+    " str activation, int? global_num_experts, int[]? block_shape, bool per_act_token_quant,"
+    " bool apply_router_weight_on_input, int? chunk_size) -> Tensor",
+    check=lambda *values: _check(Call(*values[:_TENSORS]), Options(*values[_TENSORS:])),
+    fake=lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
 )
-def _op(*given: Any) -> Tensor:
-    call, options = Call(*given[: len(Call._fields)]), Options(*given[len(Call._fields) :])
-    options = options._replace(block_shape=options.block_shape and tuple(options.block_shape))
-    return _run(call, options, tuple(tensor for tensor in call if tensor is not None))
-
-
-@_op.register_fake
-def _(hidden_states: Tensor, *rest: Any) -> Tensor:
-    return hidden_states.new_empty(hidden_states.shape)
+def _fused_moe(*values: Any) -> Tensor:
+    call = Call(*values[:_TENSORS])
+    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
+    given = tuple([tensor is not None for tensor in call[5:]])
+    return _plan.run(tensors, given, *values[_TENSORS:], values=(call,))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, eager_apply, is_eager
 from ..runtime.in_place import guard_writes, reject_grad
+from ..runtime.op_routes import backward_op, differentiable_op, inference_op
 from ..runtime.plans import Planned
 from . import launch, portable
 from .dtypes import output_dtypes
@@ -22,14 +22,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: flo
     With n = x * rsqrt(mean(x²) + eps) in fp32, the result is round(n) * weight, as in Llama.
     With a `weight_offset` it is round(n * (weight_offset + weight)); Gemma's offset is 1.
     """
-    result: Tensor
-    if not is_eager(x, weight):
-        _check(weight, eps, weight_offset, x=x)
-        result = _rms_norm_op(x, weight, eps, weight_offset)
-    elif (x.requires_grad or weight.requires_grad) and torch.is_grad_enabled():
-        result = _apply(x, None, weight, eps, weight_offset)
-    else:
-        result = forward_plans.run((x, weight), eps, weight_offset)[0]
+    result: Tensor = _rms_norm(x, weight, eps, weight_offset)
     return result
 
 
@@ -40,20 +33,11 @@ def add_rms_norm(
 
     `x` and `residual` share a dtype, except under autocast, where they promote as `+` does.
     """
-    eager = is_eager(x, residual, weight)
-    if not eager or x.dtype != residual.dtype:
-        _check(weight, eps, weight_offset, x=x, residual=residual)
-        if x.dtype != residual.dtype and not torch.is_autocast_enabled(x.device.type):
+    if getattr(x, "dtype", None) != getattr(residual, "dtype", None):
+        _check_add(x, residual, weight, eps, weight_offset)
+        if not torch.is_autocast_enabled(x.device.type):
             checks.dtype("residual", residual, x.dtype, "like x (they may differ under autocast)")
-    result: tuple[Tensor, Tensor]
-    if not eager:
-        result = _add_rms_norm_op(x, residual, weight, eps, weight_offset)
-    elif (
-        x.requires_grad or residual.requires_grad or weight.requires_grad
-    ) and torch.is_grad_enabled():
-        result = _apply(x, residual, weight, eps, weight_offset)
-    else:
-        result = forward_plans.run((x, weight, residual), eps, weight_offset)
+    result: tuple[Tensor, Tensor] = _add_rms_norm(x, residual, weight, eps, weight_offset)
     return result
 
 
@@ -63,15 +47,7 @@ def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: floa
     With s = input + residual in fp32, `residual` becomes round(s) and `input` becomes
     round(s * rsqrt(mean(s²) + eps) * weight).
     """
-    eager = is_eager(input, residual, weight)
-    if not eager:
-        _check_in_place(input, residual, weight, eps)
-    if input.requires_grad or residual.requires_grad:
-        reject_grad("add_rms_norm", input=input, residual=residual)
-    if eager:
-        _in_place.run((input, residual, weight), eps)
-    else:
-        _fused_add_rmsnorm_op(input, residual, weight.detach(), eps)
+    _fused_add_rmsnorm(input, residual, weight, eps)
 
 
 def _check(weight: Tensor, eps: float, weight_offset: float, **rows: Tensor) -> None:
@@ -85,9 +61,14 @@ def _check(weight: Tensor, eps: float, weight_offset: float, **rows: Tensor) -> 
     checks.number("weight_offset", weight_offset)
 
 
+def _check_add(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> None:
+    _check(weight, eps, offset, x=x, residual=residual)
+
+
 def _check_in_place(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
     _check(weight, eps, 0.0, input=input, residual=residual)
     checks.dtype("residual", residual, input.dtype, "like input")
+    reject_grad("add_rms_norm", input=input, residual=residual)
 
 
 @Planned
@@ -143,106 +124,74 @@ def _gradients(
     """Return the gradients of what was normalised and of the weight."""
     if grad_normed is None:
         return grad_summed, None
-    x, weight = ctx.saved_tensors
-    tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
-    # Under create_graph the custom op is recorded, so that a second derivative raises.
-    if is_eager(*tensors) and not torch.is_grad_enabled():
-        return backward_plans.run(tensors, *ctx.options, weight_grad)
-    grad_x, grad_weight = _backward_op(
-        grad_normed, grad_summed, x, weight, *ctx.options, weight_grad
+    grads: tuple[Tensor, Tensor | None] = _backward(
+        grad_normed, grad_summed, *ctx.saved_tensors, *ctx.options, weight_grad
     )
-    return grad_x, grad_weight if weight_grad else None
+    return grads
 
 
-def _add_norm_backward(
-    ctx: Any, grad_normed: Tensor | None, grad_summed: Tensor | None = None
+def _add_gradients(
+    ctx: Any, grad_normed: Tensor | None, grad_summed: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    _, residual_grad, weight_grad, *_ = ctx.needs_input_grad
-    grad_x, grad_weight = _gradients(ctx, grad_normed, grad_summed, weight_grad)
-    return grad_x, grad_x if residual_grad else None, grad_weight, None, None
+    grad_x, grad_weight = _gradients(ctx, grad_normed, grad_summed, ctx.needs_input_grad[2])
+    return grad_x, grad_x, grad_weight
 
 
-class _RMSNorm(torch.autograd.Function):
-    """Both differentiable norms in eager mode."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        tensors = (x, weight) if residual is None else (x, weight, residual)
-        normed, summed = forward_plans.run(tensors, eps, offset)
-        _save(ctx, summed, weight, eps, offset)
-        return normed if residual is None else (normed, summed)
-
-    backward = staticmethod(_add_norm_backward)
-
-
-_apply = eager_apply(_RMSNorm)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::rms_norm", mutates_args=())
-def _rms_norm_op(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-    return forward_plans.run((x, weight), eps, weight_offset)[0]
-
-
-@torch.library.custom_op(f"{NAMESPACE}::add_rms_norm", mutates_args=())
-def _add_rms_norm_op(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_offset: float
-) -> tuple[Tensor, Tensor]:
-    return forward_plans.run((x, weight, residual), eps, weight_offset)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::fused_add_rmsnorm", mutates_args=("input", "residual"))
-def _fused_add_rmsnorm_op(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    _in_place.run((input, residual, weight), eps)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::rms_norm_backward", mutates_args=())
-def _backward_op(
-    grad_normed: Tensor,
-    grad_summed: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    weight_offset: float,
-    weight_grad: bool,
-) -> tuple[Tensor, Tensor]:
-    tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
-    grad_x, grad_weight = backward_plans.run(tensors, eps, weight_offset, weight_grad)
-    return grad_x, weight.new_empty(0) if grad_weight is None else grad_weight
-
-
-@_rms_norm_op.register_fake
-def _(x: Tensor, weight: Tensor, eps: float, weight_offset: float) -> Tensor:
-    return x.new_empty(x.shape, dtype=output_dtypes(x, None, weight, weight_offset)[0])
-
-
-@_add_rms_norm_op.register_fake
-def _(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_offset: float
+def _fake(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensor, ...]:
-    dtypes = output_dtypes(x, residual, weight, weight_offset)
+    dtypes = output_dtypes(x, residual, weight, offset)
     return tuple(x.new_empty(x.shape, dtype=dtype) for dtype in dtypes)
 
 
-@_backward_op.register_fake
-def _(
-    grad_normed: Tensor,
-    grad_summed: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    weight_offset: float,
-    weight_grad: bool,
+def _fake_gradients(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    _, _, x, weight, _, _, weight_grad = arguments
+    return x.new_empty(x.shape), weight.new_empty(weight.shape) if weight_grad else None
+
+
+@differentiable_op(
+    "rms_norm(Tensor x, Tensor weight, float eps, float weight_offset) -> Tensor",
+    check=lambda x, weight, eps, offset: _check(weight, eps, offset, x=x),
+    fake=lambda x, *others: _fake(x, None, *others)[0],
+    save=lambda ctx, inputs, output: _save(ctx, *inputs),
+    backward=lambda ctx, grad: _gradients(ctx, grad, None, ctx.needs_input_grad[1]),
+)
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    return forward_plans.run((x, weight), eps, offset)[0]
+
+
+@differentiable_op(
+    "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps, float weight_offset)"
+    " -> (Tensor, Tensor)",
+    check=_check_add,
+    fake=_fake,
+    save=lambda ctx, inputs, output: _save(ctx, output[1], *inputs[2:]),
+    backward=_add_gradients,
+)
+def _add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), weight.new_empty(weight.shape if weight_grad else 0)
+    return forward_plans.run((x, weight, residual), eps, offset)
 
 
-_rms_norm_op.register_autograd(
-    lambda ctx, grad: (*_gradients(ctx, grad, None, ctx.needs_input_grad[1]), None, None),
-    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs),
+@inference_op(
+    "fused_add_rmsnorm(Tensor(a0!) input, Tensor(a1!) residual, Tensor weight, float eps) -> ()",
+    check=_check_in_place,
+    fake=lambda *arguments: None,
 )
-_add_rms_norm_op.register_autograd(
-    _add_norm_backward,
-    setup_context=lambda ctx, inputs, output: _save(ctx, output[1], *inputs[2:]),
+def _fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    if input.requires_grad or residual.requires_grad:  # A plan does not know the grad mode.
+        reject_grad("add_rms_norm", input=input, residual=residual)
+    _in_place.run((input, residual, weight), eps)
+
+
+@backward_op(
+    "rms_norm_backward(Tensor grad_normed, Tensor? grad_summed, Tensor x, Tensor weight,"
+    " float eps, float weight_offset, bool weight_grad) -> (Tensor, Tensor)",
+    fake=_fake_gradients,
 )
+def _backward(
+    grad_normed: Tensor, grad_summed: Tensor | None, x: Tensor, weight: Tensor, *options: Any
+) -> tuple[Tensor, Tensor | None]:
+    tensors = (grad_normed, x, weight) + (() if grad_summed is None else (grad_summed,))
+    return backward_plans.run(tensors, *options)

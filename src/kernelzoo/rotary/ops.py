@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime import checks, dispatch
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, eager_apply, is_eager
+from ..runtime.op_routes import differentiable_op
 from ..runtime.plans import Planned
 from . import launch, portable
 
@@ -22,20 +22,11 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     q and k are [batch, heads, positions, width], and may differ in heads. cos and sin are
     [batch or 1, positions, width]. Each result has the dtype that its product with cos would.
     """
-    eager = is_eager(q, k, cos, sin)
-    if not eager:
-        _check(q, k, cos, sin)
-    recording = torch.is_grad_enabled()
-    if recording and (cos.requires_grad or sin.requires_grad):
+    checks.are_tensors(q=q, k=k, cos=cos, sin=sin)
+    if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         raise ValueError("cos or sin requires grad; expected constant tables (detach them)")
     dtypes = torch.promote_types(q.dtype, cos.dtype), torch.promote_types(k.dtype, cos.dtype)
-    result: Pair
-    if not eager:
-        result = _op(q, k, cos, sin, *dtypes, False)
-    elif recording and (q.requires_grad or k.requires_grad):
-        result = _apply(q, k, cos, sin, *dtypes, False)
-    else:
-        result = _rotate.run((q, k, cos, sin), *dtypes, False)
+    result: Pair = _rope(q, k, cos, sin, *dtypes, False)
     return result
 
 
@@ -85,50 +76,32 @@ def _rotate(
     return run
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    q, k, cos, sin, _, _, backward = inputs
-    ctx.save_for_backward(cos, sin)
-    ctx.options = (q.dtype, k.dtype, not backward)
-
-
-def _gradients(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = (grad_q, grad_k, *ctx.saved_tensors)
-    if is_eager(*tensors) and not torch.is_grad_enabled():
-        return *_rotate.run(tensors, *ctx.options), None, None, None, None, None
-    return *_op(*tensors, *ctx.options), None, None, None, None, None
-
-
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Pair:
-        _save(ctx, inputs)
-        return _rotate.run(inputs[:4], *inputs[4:])
-
-    backward = staticmethod(_gradients)
-
-
-_apply = eager_apply(_Rope)
-
-
-@torch.library.custom_op(f"{NAMESPACE}::rope", mutates_args=())
-def _op(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_dtype: torch.dtype,
-    k_dtype: torch.dtype,
-    backward: bool,
-) -> tuple[Tensor, Tensor]:
-    return _rotate.run((q, k, cos, sin), q_dtype, k_dtype, backward)
-
-
-@_op.register_fake
-def _(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> tuple[Tensor, ...]:
+def _fake(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> tuple[Tensor, ...]:
     return tuple(
         t.new_empty_strided(t.shape, _token_major(t), dtype=dtype)
         for t, dtype in zip((q, k), options, strict=False)
     )
 
 
-_op.register_autograd(_gradients, setup_context=_save)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Pair) -> None:
+    q, k, cos, sin, _, _, backward = inputs
+    ctx.save_for_backward(cos, sin)
+    ctx.options = (q.dtype, k.dtype, not backward)
+
+
+def _gradients(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> Pair:
+    """The backward pass is the same op, rotating the other way."""
+    grads: Pair = _rope(grad_q, grad_k, *ctx.saved_tensors, *ctx.options)
+    return grads
+
+
+@differentiable_op(
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, ScalarType q_dtype, ScalarType k_dtype,"
+    " bool backward) -> (Tensor, Tensor)",
+    check=lambda *arguments: _check(*arguments[:4]),
+    fake=_fake,
+    save=_save,
+    backward=_gradients,
+)
+def _rope(*arguments: Any) -> Pair:
+    return _rotate.run(arguments[:4], *arguments[4:])

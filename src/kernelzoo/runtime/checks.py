@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what came and what was expected."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -8,17 +9,22 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _DEVICE_TYPES = ("cuda", "cpu", "meta")
 
 
+def are_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+
+
 def float_tensors(**tensors: object) -> None:
     """Require dense fp32, fp16 or bf16 tensors, all on the device of the first."""
     typed_tensors({name: (tensor, FLOATS) for name, tensor in tensors.items()})
 
 
-def typed_tensors(tensors: dict[str, tuple[object, tuple[torch.dtype, ...]]]) -> None:
+def typed_tensors(tensors: dict[str, tuple[Any, tuple[torch.dtype, ...]]]) -> None:
     """Require dense tensors, each in one of its dtypes, and all on the device of the first."""
     first: tuple[str, torch.device] | None = None
     for name, (tensor, dtypes) in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
+        are_tensors(**{name: tensor})
         if tensor.dtype not in dtypes:
             *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
             expected = f"{', '.join(others)} or {last}" if others else last

@@ -1,13 +1,8 @@
-"""When a call may bypass torch's dispatcher. All use of torch's private names is here.
-
-Every op is a registered custom op, which is what `torch.compile`, `torch.export` and dispatch
-modes need to see. The dispatcher costs several times a kernel launch, so plain eager calls
-skip it and run the same plan directly.
-"""
+"""Fast ways round torch's dispatcher and autograd. All use of torch's private names is here."""
 
 from collections.abc import Callable
 from operator import is_, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo import guards
@@ -16,13 +11,14 @@ from torch.compiler import is_compiling
 NAMESPACE = __name__.split(".")[-3]
 """Of the custom ops. A build for `kernels` has its own package name, and so its own ops."""
 
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _modules = torch.nn.modules.module
 
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 mark_written: Callable[[tuple[torch.Tensor, ...]], None] = torch._C._increment_version
@@ -39,7 +35,7 @@ def is_eager(*tensors: object) -> bool:
     """Whether these are ordinary tensors and nothing is tracing or intercepting the call."""
     return (
         not is_compiling()
-        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and PLAIN_TYPES.issuperset(map(type, tensors))
         and not (_dispatch_modes() or _functorch_active() or _jit_tracing())
     )
 
@@ -83,14 +79,34 @@ def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-def take_saved(ctx: Any) -> tuple[tuple[Any, ...], bool]:
-    """Return the saved tensors, and whether this backward pass is the last to need them.
-
-    If so the graph lets go of them now, and those that the op itself made may be overwritten.
-    """
-    saved = ctx.saved_tensors
+def release_saved(ctx: Any) -> bool:
+    """Drop the graph's saved tensors unless it is retained, and return whether that happened."""
     ctx.maybe_clear_saved_tensors()
-    return saved, not _keeps_graph()
+    return not _keeps_graph()
+
+
+class Signature(NamedTuple):
+    """What a custom op's schema says about its arguments."""
+
+    name: str
+    required_tensors: int
+    tensors: int
+    """How many there are, optional ones included."""
+    written: dict[int, str]
+    """The positions and names of those that the op overwrites."""
+
+    @classmethod
+    def parse(cls, schema: str) -> "Signature":
+        parsed = torch._C.parse_schema(schema)
+        types = [str(argument.type) for argument in parsed.arguments]
+        required = types.count("Tensor")
+        written = {place: a.name for place, a in enumerate(parsed.arguments) if a.is_write}
+        return cls(parsed.name, required, required + types.count("Optional[Tensor]"), written)
+
+
+def may_autocast() -> bool:
+    """A quick test, after which a caller asks `torch.is_autocast_enabled` about its own device."""
+    return is_compiling() or autocasting()
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
@@ -98,7 +114,7 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return (
         type(module) is torch.nn.Linear
         and module.bias is None
-        and type(module.weight) in _PLAIN_TYPES
+        and type(module.weight) in PLAIN_TYPES
         and is_unhooked(module)
     )
 

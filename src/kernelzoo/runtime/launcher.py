@@ -30,7 +30,8 @@ class Launch:
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: Device, *, warps: int, **arguments: object
     ) -> None:
-        self._options: dict[str, object] = {"num_warps": warps}
+        # Triton 3.10 no longer contracts a multiply and an add into an FMA by default.
+        self._options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": True}
         if "OVERLAP" in kernel.arg_names:
             arguments["OVERLAP"] = self._options["launch_pdl"] = device.dependent_launch
         self._kernel = kernel

@@ -1,0 +1,217 @@
+"""Define an op once, and get the three routes by which a call can reach its kernels.
+
+1. A plain eager call runs the op's function directly. Torch's dispatcher would cost several times
+   as much as a kernel launch.
+2. An eager call that records a gradient runs it inside an `autograd.Function`.
+3. Under `torch.compile`, `torch.export`, a dispatch mode or a tensor subclass, the call goes
+   through a registered custom op, which is what those need to see.
+
+Each decorator takes the custom op's schema and returns a function that picks the route. Arguments
+are positional, as in the schema, with the tensors first. Keyword arguments are extras for the eager
+routes, such as permission to overwrite a buffer. The custom op never receives them.
+
+`fake` returns empty outputs of the right shapes, for tracing. `check` validates the arguments
+before the custom op gets them; on the eager routes the op's planner does that, once for each kind
+of call. An op or its `fake` may return None for an output that was not asked for. The custom op
+returns an empty tensor in its place.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch import (
+    NAMESPACE,
+    PLAIN_TYPES,
+    Signature,
+    any_requires_grad,
+    eager_apply,
+    is_eager,
+    release_saved,
+)
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+
+_FP8 = torch.float8_e4m3fn
+_EAGER_OPTIONALS = PLAIN_TYPES | {type(None), bool}
+
+
+def inference_op(
+    schema: str, *, check: Function, fake: Function, fp8_as_bytes: bool = False
+) -> Decorator:
+    """Define an op whose outputs carry no gradient.
+
+    With `fp8_as_bytes`, float8 arguments cross the custom op as uint8, since
+    `torch.library.opcheck` cannot compare float8.
+    """
+    signature = Signature.parse(schema)
+    required, tensors = signature.required_tensors, signature.tensors
+
+    def define(run: Function) -> Function:
+        def run_on_bytes(*arguments: Any) -> Any:
+            return run(*_viewed(arguments, torch.uint8, _FP8))
+
+        custom_op = _register(schema, run_on_bytes if fp8_as_bytes else run, fake)
+        written = signature.written
+
+        def call(*arguments: Any, **extras: Any) -> Any:
+            if (
+                is_eager(*arguments[:required])
+                and (required == tensors or _all_eager(arguments[required:tensors]))
+                and (not extras or _all_eager(extras.values()))
+            ):
+                return run(*arguments, **extras)
+            check(*arguments, **extras)
+            inputs = [
+                value.detach() if isinstance(value, Tensor) and place not in written else value
+                for place, value in enumerate(arguments)
+            ]
+            return custom_op(*(_viewed(inputs, _FP8, torch.uint8) if fp8_as_bytes else inputs))
+
+        return call
+
+    return define
+
+
+def differentiable_op(
+    schema: str,
+    *,
+    check: Function,
+    fake: Function,
+    save: Function,
+    backward: Function,
+    saved_outputs: bool = False,
+    as_custom_op: Function | None = None,
+) -> Decorator:
+    """Define an op with a backward pass.
+
+    `save(ctx, inputs, output, **extras)` stores what `backward(ctx, *grads)` needs. That returns
+    the gradients of the leading inputs; those that nobody asked for are dropped. With
+    `saved_outputs`, every output after the first is only for `save`, and callers do not get it.
+    `as_custom_op` is what the custom op runs, if it has to do more than the eager routes.
+    """
+    signature = Signature.parse(schema)
+    required, tensors = signature.required_tensors, signature.tensors
+
+    def input_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = backward(ctx, grads[0]) if saved_outputs else backward(ctx, *grads)
+        pairs = zip_longest(found, ctx.needs_input_grad)
+        return tuple([grad if needed else None for grad, needed in pairs])
+
+    def save_for_custom_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if saved_outputs:
+            ctx.mark_non_differentiable(*output[1:])
+        ctx.owns_outputs = False
+        save(ctx, inputs, output)
+
+    def define(run: Function) -> Function:
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            arguments = inputs[:-1]
+            output = run(*arguments)
+            ctx.owns_outputs = True
+            save(ctx, arguments, output, **inputs[-1])
+            return output[0] if saved_outputs else output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(input_gradients)}
+        class_name = signature.name.title().replace("_", "")  # Traces show it, with "Backward".
+        apply = eager_apply(type(class_name, (torch.autograd.Function,), methods))
+        custom_op = _register(schema, as_custom_op or run, fake)
+        custom_op.register_autograd(input_gradients, setup_context=save_for_custom_op)
+
+        def call(*arguments: Any, **extras: Any) -> Any:
+            if not (
+                is_eager(*arguments[:required])
+                and (required == tensors or _all_eager(arguments[required:tensors]))
+            ):
+                check(*arguments)
+                output = custom_op(*arguments)
+            elif torch.is_grad_enabled() and any_requires_grad(*arguments[:tensors]):
+                return apply(*arguments, extras)
+            else:
+                output = run(*arguments)
+            return output[0] if saved_outputs else output
+
+        return call
+
+    return define
+
+
+def backward_op(schema: str, *, fake: Function) -> Decorator:
+    """Define a step of a backward pass. Its tensors may come in any order, or as a leading list.
+
+    Under `create_graph` it takes the custom op, which has no derivative. So a second derivative
+    raises an error, and is never silently zero.
+    """
+
+    def define(run: Function) -> Function:
+        custom_op = _register(schema, run, fake)
+
+        def call(*arguments: Any, **extras: Any) -> Any:
+            if not torch.is_grad_enabled() and is_eager(*_tensors(arguments)):
+                return run(*arguments, **extras)
+            return custom_op(*arguments)
+
+        return call
+
+    return define
+
+
+def take_saved(ctx: Any, grad: Tensor) -> tuple[tuple[Any, ...], bool]:
+    """Return the saved tensors, and whether this backward pass may overwrite the op's own.
+
+    It may if no caller has seen them and no later pass needs them. The graph then lets go of them.
+    """
+    saved = ctx.saved_tensors
+    if torch.is_grad_enabled() or not is_eager(grad):
+        return saved, False
+    return saved, release_saved(ctx) and ctx.owns_outputs and _all_eager(saved)
+
+
+def records_gradient(*values: object) -> bool:
+    """Whether autograd tracks any of these. It is safe before the arguments have been checked."""
+    if torch.is_grad_enabled():
+        for value in values:
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
+
+
+def _register(schema: str, run: Function, fake: Function) -> Any:
+    signature = Signature.parse(schema)
+    custom_op = torch.library.custom_op(
+        f"{NAMESPACE}::{signature.name}",
+        _adapted(run),
+        mutates_args=tuple(signature.written.values()),
+        schema=schema.removeprefix(signature.name),
+    )
+    custom_op.register_fake(_adapted(fake))
+    return custom_op
+
+
+def _adapted(function: Function) -> Function:
+    """The dispatcher passes lists, which plans cannot hash, and takes no None among the outputs."""
+
+    def call(*arguments: Any) -> Any:
+        output = function(*[tuple(a) if isinstance(a, list) else a for a in arguments])
+        if not isinstance(output, tuple):
+            return output
+        return tuple([_tensors(arguments)[0].new_empty(0) if o is None else o for o in output])
+
+    return call
+
+
+def _tensors(arguments: tuple[Any, ...]) -> list[Tensor]:
+    values = arguments[0] if isinstance(arguments[0], list) else arguments
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _all_eager(optionals: Iterable[object]) -> bool:
+    return _EAGER_OPTIONALS.issuperset(map(type, optionals))
+
+
+def _viewed(values: Iterable[Any], old: torch.dtype, new: torch.dtype) -> list[Any]:
+    return [v.view(new) if isinstance(v, Tensor) and v.dtype == old else v for v in values]
