@@ -12,10 +12,12 @@ from .mlp.ops import gated_mlp
 from .moe.ops import fused_moe
 from .norm.ops import add_rms_norm, fused_add_rmsnorm, rms_norm
 from .rotary.ops import rope
+from .runtime.fast_paths import FastPathWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FastPathWarning",
     "add_rms_norm",
     "cross_entropy",
     "fp8_ffn_gated",

@@ -20,25 +20,23 @@ def op(region):
     return getattr(kz, f"fp8_ffn_{region}")
 
 
-def arguments(
-    draw, region, leading=(3, 5), depth=48, width=80, dtype=torch.float16, out_width=None
-):
+def arguments(draw, region, leading=(3, 5), k=48, width=80, dtype=torch.float16, out_width=None):
     """No scale is 1, and the residual is too small to hide an error."""
-    out_width = depth if out_width is None else out_width
+    out_width = k if out_width is None else out_width
     shape = (*leading, out_width)
-    own = {"x": draw.normal(*leading, depth, dtype=FP8 if region == "gated" else dtype, std=20)}
+    own = {"x": draw.normal(*leading, k, dtype=FP8 if region == "gated" else dtype, std=20)}
     if region == "gated":
         own["gate"] = draw.normal(*shape, dtype=dtype)
     else:
-        own |= {"up_inverse_scale": draw.normal(depth, dtype=dtype), "input_scale": 1.3}
+        own |= {"up_inverse_scale": draw.normal(k, dtype=dtype), "input_scale": 1.3}
     return own | {
-        "up_weight": draw.normal(width, depth, dtype=FP8, std=30),
+        "up_weight": draw.normal(width, k, dtype=FP8, std=30),
         "up_bias": draw.normal(width, dtype=dtype, std=0.3),
         "down_inverse_scale": draw.normal(width, dtype=dtype, mean=1, std=0.5),
         "down_weight": draw.normal(out_width, width, dtype=FP8, std=30),
         "down_bias": draw.normal(out_width, dtype=dtype, std=0.3),
         "residual": draw.normal(*shape, dtype=dtype, std=0.1),
-        "up_alpha": 1 / (500 * math.sqrt(depth + 1)),
+        "up_alpha": 1 / (500 * math.sqrt(k + 1)),
         "down_alpha": -1 / (1000 * math.sqrt(width + 1)),
         "hidden_scale": 0.017,
     }

@@ -29,14 +29,14 @@ class Launched:
     spilled_bytes: int
     serialised: bool
     """Whether ptxas made every warp-group product wait for the one before."""
-    dependent_launch: bool
+    pdl: bool
     arguments: tuple
     """What the driver's launcher received, with tensors as their addresses."""
 
 
 @cache
-def _inspect(cubin, has_products):
-    serialised = has_products and binaries.machine_code(cubin)["serialised"]
+def _inspect(cubin, has_wgmma):
+    serialised = has_wgmma and binaries.machine_code(cubin)["serialised"]
     return binaries.resources(cubin)["spilled_bytes"], serialised
 
 
@@ -65,6 +65,8 @@ def _launches(capability, function, arguments):
             "kernelzoo.runtime.device._interpreting": lambda: True,
             "kernelzoo.runtime.launcher.current_device": driver.get_current_device,
             "kernelzoo.runtime.launcher.current_stream": driver.get_current_stream,
+            "kernelzoo.runtime.tma.current_device": driver.get_current_device,
+            "kernelzoo.runtime.tma.current_stream": driver.get_current_stream,
             "torch.cuda.device": nullcontext,
             "torch.cuda.current_device": driver.get_current_device,
             "torch.cuda.set_device": lambda index: None,

@@ -50,6 +50,12 @@ def storage_of(tensor):
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
+def without_hopper(monkeypatch):
+    """Run as an older GPU would: on the plain Triton kernels, and without PDL."""
+    monkeypatch.setattr("kernelzoo.runtime.device.Device.pdl", False)
+    monkeypatch.setattr("kernelzoo.runtime.architectures._FOLDERS", {})
+
+
 def assert_same_bits(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
@@ -219,8 +225,8 @@ class OpPromises:
             assert f".target sm_{capability}" in launch.ptx
             assert (launch.spilled_bytes, launch.serialised) == (0, False), launch.name
             # A kernel that starts early and does not wait would read stale data.
-            assert ("griddepcontrol.wait" in launch.ptx) == launch.dependent_launch
-            assert capability >= 90 or not launch.dependent_launch
+            assert ("griddepcontrol.wait" in launch.ptx) == launch.pdl
+            assert capability >= 90 or not launch.pdl
 
     @pytest.mark.gpu
     def test_over_two_billion_elements(self, whole_card):
@@ -274,8 +280,7 @@ class OpPromises:
 
     @pytest.mark.gpu
     def test_without_hopper_features(self, cuda, monkeypatch):
-        for feature in ("dependent_launch", "warp_groups"):
-            monkeypatch.setattr(f"kernelzoo.runtime.device.Device.{feature}", False)
+        without_hopper(monkeypatch)
         forget_plans()
         for rows, width in itertools.product((5, 600), self.widths):
             self.assert_right(self.arguments(cuda.draw(), (rows,), width, torch.bfloat16))

@@ -25,11 +25,11 @@ def bits(tensor):
 
 
 @pytest.mark.parametrize("zero_residual", [False, True])
-@pytest.mark.parametrize(("region", "rows", "depth", "width"), TARGETS)
-def test_flashrts_accuracy_bounds(backend, region, rows, depth, width, zero_residual):
+@pytest.mark.parametrize(("region", "rows", "k", "width"), TARGETS)
+def test_flashrts_accuracy_bounds(backend, region, rows, k, width, zero_residual):
     if backend.name == "interpreter":
         pytest.skip("the interpreter rounds to bf16 differently")
-    inputs = block_inputs(backend.draw(), region, rows, depth, width)
+    inputs = block_inputs(backend.draw(), region, rows, k, width)
     if zero_residual:
         inputs[7].zero_()
     got = op(region)(*inputs).float().flatten()
@@ -44,7 +44,7 @@ def test_flashrts_accuracy_bounds(backend, region, rows, depth, width, zero_resi
 
 @each_region
 def test_every_scale_and_vector(backend, dtype, region):
-    named = arguments(backend.draw(), region, depth=144, width=656, dtype=dtype)
+    named = arguments(backend.draw(), region, k=144, width=656, dtype=dtype)
     expected = exact(region, named).float()
     assert (assert_right(named) - expected).norm() <= 0.01 * expected.norm()
 
@@ -53,11 +53,9 @@ def test_every_scale_and_vector(backend, dtype, region):
 def test_any_sizes_and_layouts(backend, seed):
     pick = random.Random(seed)
     leading = [pick.choice([1, 2, 3, 7]) for _ in range(pick.randint(0, 3))]
-    depth, width, out_width = (16 * pick.randint(1, 20) for _ in range(3))
+    k, width, out_width = (16 * pick.randint(1, 20) for _ in range(3))
     dtype = pick.choice(backend.dtypes)
-    named = arguments(
-        backend.draw(seed), REGIONS[seed % 2], leading, depth, width, dtype, out_width
-    )
+    named = arguments(backend.draw(seed), REGIONS[seed % 2], leading, k, width, dtype, out_width)
     assert_right(
         named | {n: laid_out(t, pick.choice([*LAYOUTS])) for n, t in tensors_of(named).items()}
     )
@@ -97,10 +95,10 @@ def test_thousands_of_rows(backend, region):
 
 @each_region
 @pytest.mark.parametrize(
-    ("leading", "depth", "width"), [((0,), 16, 16), ((3, 0), 32, 64), ((2,), 0, 16), ((2,), 16, 0)]
+    ("leading", "k", "width"), [((0,), 16, 16), ((3, 0), 32, 64), ((2,), 0, 16), ((2,), 16, 0)]
 )
-def test_empty(backend, region, leading, depth, width):
-    assert_right(arguments(backend.draw(), region, leading, depth, width, out_width=16))
+def test_empty(backend, region, leading, k, width):
+    assert_right(arguments(backend.draw(), region, leading, k, width, out_width=16))
 
 
 @pytest.mark.parametrize("shape", [(48,), (1, 1, 48), (3, 1, 48), (5, 48)])
@@ -185,10 +183,10 @@ def test_bad_arguments_are_named_before_anything_is_written(backend, region):
     assert not any(bits(buffer).any() for buffer in buffers.values())
 
 
-@pytest.mark.parametrize(("depth", "width"), [(40, 64), (48, 72)])
-def test_widths_must_be_multiples_of_16(backend, depth, width):
-    with pytest.raises(ValueError, match=rf"up_weight has shape \[{width}, {depth}\].* of 16"):
-        op("gated")(**arguments(backend.draw(), "gated", depth=depth, width=width))
+@pytest.mark.parametrize(("k", "width"), [(40, 64), (48, 72)])
+def test_widths_must_be_multiples_of_16(backend, k, width):
+    with pytest.raises(ValueError, match=rf"up_weight has shape \[{width}, {k}\].* of 16"):
+        op("gated")(**arguments(backend.draw(), "gated", k=k, width=width))
 
 
 @each_region

@@ -57,7 +57,7 @@ def mlp_arguments(draw, leading, hidden, intermediate, dtype, grad=True):
     ]
 
 
-def _unfilled_product(left, right, out):
+def _unfilled_gemm(left, right, out):
     return left.new_empty(len(left), right.shape[1]) if out is None else out
 
 
@@ -65,7 +65,7 @@ def launch_shapes(shapes, dtype, activation):
     for rows, hidden, intermediate in shapes:
         # The results are never read, so cuBLAS's share of the work need not be done on this CPU.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(torch, "mm", _unfilled_product)
+            patch.setattr(torch, "mm", _unfilled_gemm)
             patch.setattr(torch.Tensor, "addmm_", lambda *arguments: None)
             *tensors, grad = mlp_arguments(
                 Draw(torch.device("cpu")), (rows,), hidden, intermediate, dtype
@@ -112,9 +112,7 @@ class TestGatedMlp(DifferentiablePromises):
         if (backend.name, dtype) == ("interpreter", torch.float32):
             pytest.skip("fp32 has no decode tiles, and the interpreter is slow")
         # So that the interpreter gets the tiles that a real card does.
-        monkeypatch.setattr(
-            device, "_INTERPRETER", replace(device._INTERPRETER, multiprocessors=132)
-        )
+        monkeypatch.setattr(device, "_INTERPRETER", replace(device._INTERPRETER, sm_count=132))
         for rows, *sizes in DECODE_SHAPES:
             self.assert_right_with_and_without_grad(
                 mlp_arguments(backend.draw(), (rows,), *sizes, dtype)
@@ -122,7 +120,7 @@ class TestGatedMlp(DifferentiablePromises):
 
     def test_wide_decode_shapes(self, backend, monkeypatch):
         facts = device.describe(backend.device)
-        small_card = facts and replace(facts, multiprocessors=4)
+        small_card = facts and replace(facts, sm_count=4)
         monkeypatch.setattr("kernelzoo.mlp.ops.describe", lambda device: small_card)
         for rows, *sizes in WIDE_DECODE_SHAPES:
             self.assert_right_with_and_without_grad(
@@ -131,8 +129,8 @@ class TestGatedMlp(DifferentiablePromises):
 
     @pytest.mark.parametrize("layout", LAYOUTS)
     @pytest.mark.parametrize("width", [111, 96], ids=["unfused", "fused"])
-    def test_inference_in_pieces(self, backend, layout, width, monkeypatch):
-        monkeypatch.setattr(tiles, "pieces", lambda *sizes: [70, 70, 3, 17])
+    def test_inference_in_chunks(self, backend, layout, width, monkeypatch):
+        monkeypatch.setattr(tiles, "chunks", lambda *sizes: [70, 70, 3, 17])
         x, *weights, _ = self.arguments(backend.draw(), (4, 40), width, torch.float16)
         self.assert_right_without_grad([laid_out(x, layout), *weights])
 
@@ -143,7 +141,7 @@ class TestGatedMlp(DifferentiablePromises):
     @pytest.mark.parametrize("element", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
     def test_long_inputs_without_grad(self, whole_card, shape, element):
         rows, *sizes = shape
-        assert len(tiles.pieces(device.describe(whole_card.device), rows, sizes[1])) > 1
+        assert len(tiles.chunks(device.describe(whole_card.device), rows, sizes[1])) > 1
         self.assert_right_without_grad(
             mlp_arguments(whole_card.draw(), (rows,), *sizes, element)[:4]
         )
@@ -197,10 +195,10 @@ class TestGatedMlp(DifferentiablePromises):
                 assert all(map(torch.equal, results, expected))
 
     @pytest.mark.gpu
-    def test_pieces_never_overtake_each_other(self, cuda):
+    def test_chunks_never_overtake_each_other(self, cuda):
         """Each piece overwrites the hidden values that the product before it reads."""
         *tensors, _ = mlp_arguments(cuda.draw(), (8192,), 768, 3072, torch.bfloat16, grad=False)
-        sizes = tiles.pieces(device.describe(cuda.device), 8192, 3072)
+        sizes = tiles.chunks(device.describe(cuda.device), 8192, 3072)
         expected = torch.cat([kz.gated_mlp(x, *tensors[1:]) for x in tensors[0].split(sizes)])
         kz.gated_mlp(*tensors)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -382,12 +380,12 @@ def test_without_hopper_many_tokens_go_to_cublas():
     assert [launch.name for launch in launches] == ["gated_fwd", "gated_bwd", "gated_fwd"]
 
 
-@pytest.mark.parametrize("multiprocessors", [2, 108, 132])
-def test_pieces_cover_the_rows_and_bound_the_buffer(multiprocessors):
-    card = device.Device(0, 90, multiprocessors, 227 << 10)
+@pytest.mark.parametrize("sm_count", [2, 108, 132])
+def test_chunks_cover_the_rows_and_bound_the_buffer(sm_count):
+    card = device.Device(0, 90, sm_count, 227 << 10)
     for rows in [0, 1, *range(100, 300_000, 977)]:
         for width in (0, 8, 3072, 28672):
-            sizes = tiles.pieces(card, rows, width)
+            sizes = tiles.chunks(card, rows, width)
             assert sum(sizes) == rows
             assert len(set(sizes)) <= 2
             if len(sizes) > 1:

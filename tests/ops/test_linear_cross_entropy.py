@@ -71,7 +71,7 @@ class TestLinearCrossEntropy(DifferentiablePromises):
     @pytest.mark.gpu
     def test_over_two_billion_elements(self, whole_card, monkeypatch):
         """In one piece of logits."""
-        monkeypatch.setattr(tiles, "_LEAST_PIECE_ROWS", 1 << 20)
+        monkeypatch.setattr(tiles, "_LEAST_CHUNK_ROWS", 1 << 20)
         x, weight, target = case(whole_card.draw(), torch.bfloat16, (8,), 64, 2**17 + 64)
         run = gradients(kz.linear_cross_entropy)
         oracle = Oracle(gradients(reference.linear_cross_entropy), [x, weight, target])
@@ -96,7 +96,7 @@ def biased(loss):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for name, value in [("_LEAST_PIECE_ROWS", 4), ("_PIECE_UNIT", 2), ("_SMALL_PIECE_BYTES", 0)]:
+    for name, value in [("_LEAST_CHUNK_ROWS", 4), ("_CHUNK_UNIT", 2), ("_SMALL_CHUNK_BYTES", 0)]:
         monkeypatch.setattr(tiles, name, value)
     yield
     forget_plans()
@@ -104,7 +104,7 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", ["plain", "all"])
-def test_options_and_bias_in_pieces(backend, dtype, small_pieces, reduction, options):
+def test_options_and_bias_in_chunks(backend, dtype, small_pieces, reduction, options):
     """`gradients` weights unreduced losses token by token."""
     bias = backend.draw(1).normal(CLASSES, dtype=dtype, grad=True)
     inputs = (*case(backend.draw(), dtype, (11,), hidden=8), bias)
@@ -170,29 +170,29 @@ def test_an_odd_vocabulary_compiles_whole(backend, monkeypatch):
 )
 def test_frequent_labels_are_rounded_once(backend, small_pieces, monkeypatch, rows, wide_rows):
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
-    assert tiles.pieces(rows, 8, CLASSES, 2, weight_grad=True).wide_rows == wide_rows
+    assert tiles.chunks(rows, 8, CLASSES, 2, weight_grad=True).wide_rows == wide_rows
     x, weight, target = case(backend.draw(), torch.float16, (rows,), hidden=8)
     target = target.masked_fill(target < 0, target[0])
     run = gradients(kz.linear_cross_entropy, reduction="sum")
     in_pieces = run(x, weight, target)[2]
     assert_right([x, weight, target])
-    monkeypatch.setattr(tiles, "_LEAST_PIECE_ROWS", 128)
+    monkeypatch.setattr(tiles, "_LEAST_CHUNK_ROWS", 128)
     forget_plans()
     same = in_pieces == run(x, weight, target)[2]
     assert same[target].float().mean() > 0.9  # fp32's own order of addition may tip a rounding.
 
 
 @pytest.mark.parametrize("rows", [0, 1, 512, 1537, 4096, 8191, 8192, 30000, 131072])
-def test_pieces_cover_the_batch_with_few_roundings(rows):
+def test_chunks_cover_the_batch_with_few_roundings(rows):
     for weight_grad in (False, True):
-        pieces = tiles.pieces(rows, 4096, 128256, 2, weight_grad)
-        assert sum(pieces.sizes) == rows
-        assert all(pieces.sizes)
-        assert len(pieces.sizes) > 1 or rows <= 1536
-        if weight_grad and pieces.wide_rows < 128256:
-            assert len(pieces.sizes) <= 5
+        chunks = tiles.chunks(rows, 4096, 128256, 2, weight_grad)
+        assert sum(chunks.sizes) == rows
+        assert all(chunks.sizes)
+        assert len(chunks.sizes) > 1 or rows <= 1536
+        if weight_grad and chunks.wide_rows < 128256:
+            assert len(chunks.sizes) <= 5
         else:
-            assert max(pieces.sizes, default=0) <= 1536
+            assert max(chunks.sizes, default=0) <= 1536
 
 
 def test_tied_weights(backend):

@@ -17,14 +17,17 @@ from kernelzoo.moe import launch as bound
 from kernelzoo.moe import tiles
 from kernelzoo.moe.formats import Tokens
 from kernelzoo.moe.formulas import TILE_COUNT, locate
-from kernelzoo.moe.specs import Persistent, Product, Streamed
+from kernelzoo.moe.hopper import launch as hopper_launch
+from kernelzoo.moe.hopper import tiles as hopper_tiles
+from kernelzoo.moe.hopper.tiles import Persistent
+from kernelzoo.moe.specs import Gemm, Streamed
 from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 
 from . import offline_gpu
 from .moe_layers import QUANTIZATIONS, assert_right, layer, poison_free_memory
-from .promises import assert_same_bits, laid_out
+from .promises import assert_same_bits, laid_out, without_hopper
 
 BF16 = torch.bfloat16
 # Rows of an expert, round the ends of a tile, of a band, and of their spare rows.
@@ -75,7 +78,7 @@ def test_all_compile_well(capability, cases, persistent):
             assert not barriers & shared_offsets(product.ptx, r"st\.shared|stmatrix")
     for each in launches:
         assert (each.spilled_bytes, each.serialised) == (0, False), each.name
-        assert ("griddepcontrol.wait" in each.ptx) == each.dependent_launch == (capability == 90)
+        assert ("griddepcontrol.wait" in each.ptx) == each.pdl == (capability == 90)
 
 
 def refuse_fp8():
@@ -92,13 +95,15 @@ def test_every_tile_fits(capability):
     device = Device(0, capability, 132, offline_gpu.SHARED_BYTES[capability])
     sizes = itertools.product((1, 3, 9, 40, 200, 5000), (1, 8, 256), (1, 2, 4), (8, 768, 14336))
     for rows, experts, item_bytes, width in sizes:
-        up = Product(4096, width, "silu", experts, 0, 0, 0, 1)
-        down = Product(width, 4096, "", experts, 0, 0, 0, 1)
+        up = Gemm(4096, width, "silu", experts, 0, 0, 0, 1)
+        down = Gemm(width, 4096, "", experts, 0, 0, 0, 1)
         load = tiles.Load(rows, experts, item_bytes)
-        pair = tiles.projections(device, load, up, down, capability == 90 and item_bytes < 4)
+        pair = tiles.projections(device, load, up, down)
+        if capability == 90 and item_bytes < 4:
+            pair = hopper_tiles.projections(device, load, up, down) or pair
         assert pair[0].rows == pair[1].rows >= tiles.SELF_ROUTED_SLOTS
         for tile in pair:
-            step_bytes = tile.step * item_bytes if isinstance(tile, Streamed) else 128
+            step_bytes = tile.block_k * item_bytes if isinstance(tile, Streamed) else 128
             assert tile.stages >= 2
             stage_rows = tile.rows + tile.spare + tile.weight_rows
             assert tile.stages * stage_rows * step_bytes < device.shared_bytes
@@ -138,20 +143,21 @@ def test_the_fewest_tiles_cover_each_row_once(backend, spare):
 @pytest.fixture
 def persistent(cuda, monkeypatch):
     """Take the Gluon kernels wherever they can run, however small the layer."""
-    if not kz.runtime.device.describe(cuda.device).warp_groups:
+    if describe(cuda.device).capability != 90:
         pytest.skip("needs sm_90")
-    stock, taken = tiles.projections, []
+    taken = []
 
-    def pick(device, load, up, down, possible):
-        taken.append(possible)
+    def pick(device, load, gemms, x, weights, dtype):
+        taken.append(possible := hopper_launch._can_take(x, weights, dtype))
+        up, down = gemms
         if not possible:
-            return stock(device, load, up, down, possible)
-        deep = load.item_bytes == 1 and up.depth > 512
+            return tiles.projections(device, load, up, down)
+        deep = load.item_bytes == 1 and up.k > 512
         spare = 32 * (load.item_bytes == 2)
-        first = Persistent(not deep, staggered=deep, skipping=up.depth < 64 or deep, spare=spare)
+        first = Persistent(not deep, staggered=deep, skipping=up.k < 64 or deep, spare=spare)
         return first, Persistent(deep, spare=spare)
 
-    monkeypatch.setattr(tiles, "projections", pick)
+    monkeypatch.setattr("kernelzoo.moe.projections.pick_tiles", pick)
     return taken
 
 
@@ -255,8 +261,7 @@ def test_the_rules_own_tiles_in_a_graph_after_a_late_writer(cuda, tokens, quanti
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["none", "token", "block"])
 def test_large_layers_without_hopper_features(cuda, monkeypatch, quantization):
-    for feature in ("dependent_launch", "warp_groups"):
-        monkeypatch.setattr(f"kernelzoo.runtime.device.Device.{feature}", False)
+    without_hopper(monkeypatch)
     forget_plans()
     arguments = layer(cuda.draw(), 2000, 2, 8, 1024, 512, quantization, BF16)
     assert_right(kz.fused_moe(**arguments), arguments)

@@ -92,7 +92,7 @@ def test_a_bad_config_is_named(config, message):
 def test_plain_projections_are_fused(backend):
     mlp = pair(backend)[1].half()
     y, *_ = results(mlp, *inputs(backend, torch.float16))
-    assert "GatedMLP" in y.grad_fn.name()
+    assert "GatedMlp" in y.grad_fn.name()
 
 
 def test_biases(backend):

@@ -7,6 +7,9 @@ import torch
 import kernelzoo as kz
 from benchmarks.references import fp8 as reference
 from benchmarks.references.fp8 import FP8
+from kernelzoo.fp8.quantize_launch import Rows
+from kernelzoo.moe.launch import quantizer
+from kernelzoo.runtime.device import describe
 
 from . import offline_gpu
 from .promises import LAYOUTS, assert_same_bits, laid_out
@@ -122,6 +125,25 @@ def test_empty(backend, granularity, scale_shape):
     assert_same_bits(scale, torch.ones(scale_shape, device=backend.device))
 
 
+@pytest.mark.parametrize("scaling", ["tensor", "static", "token", "group"])
+@pytest.mark.parametrize(("capacity", "width"), [(5, 300), (40, 520)], ids=["one pass", "two"])
+def test_the_experts_quantiser_takes_strided_rows_and_skips_unused_ones(
+    backend, scaling, capacity, width
+):
+    if not (device := describe(backend.device)):
+        pytest.skip("the portable path gathers the rows in use")
+    x = laid_out(backend.draw().normal(3 * capacity, width, dtype=torch.float16), "column slice")
+    counts = torch.tensor([capacity, 0, 2], dtype=torch.int32, device=x.device)
+    used = (torch.arange(capacity, device=x.device) < counts[:, None]).flatten()
+    x[~used] = 60000
+    granularity = {"token": "row", "group": (1, 128)}.get(scaling, "tensor")
+    expected = reference.quantize_fp8(x[used], granularity=granularity)
+    quantize = quantizer(device, Rows(x.device, tuple(x.shape), x.stride(0), capacity), scaling)
+    values, scale = quantize(x, expected[1].clone() if scaling == "static" else None, counts)
+    values = values.view(torch.uint8)[used].view(FP8)
+    assert_equal((values, scale[used] if scale.dim() else scale), expected)
+
+
 def test_bad_arguments_are_named(backend):
     x = torch.ones(4, 4, device=backend.device)
     for granularity in ("block", None, 128, (128,), (0, 1), (1, 2.0), (True, 1), (1, 1, 1)):
@@ -161,7 +183,7 @@ def test_compiles_for_the_gpu(capability):
     assert len(launches) == len(GRANULARITIES) + 1
     for launch in launches:
         assert launch.spilled_bytes == 0, launch.name
-        assert ("griddepcontrol.wait" in launch.ptx) == launch.dependent_launch
+        assert ("griddepcontrol.wait" in launch.ptx) == launch.pdl
 
 
 @pytest.mark.gpu

@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -9,12 +12,16 @@ import triton
 
 import kernelzoo as kz
 from kernelzoo.runtime import plans
+from kernelzoo.runtime.architectures import specialized
 from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.dispatch import matcher
 from kernelzoo.runtime.triton_internals import direct_launch
 from kernelzoo_bench.measure.stand_in_driver import STREAM
 
 from . import offline_gpu
+
+HOPPER = Device(0, 90, 132, 227 << 10)
+FAMILIES = ("kernelzoo.mlp", "kernelzoo.fp8", "kernelzoo.moe")
 
 
 def _three_calls(route, expected_public_calls):
@@ -50,17 +57,75 @@ def test_a_launch_switches_to_the_tensors_device():
     assert len(offline_gpu.in_subprocess(90, _call_from_another_device)) == 2
 
 
-def test_an_unknown_triton_takes_the_public_route(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "4.0.0")
-    assert direct_launch(object(), (1, 1, 1)) is None
+@pytest.fixture
+def warned(monkeypatch):
+    """The texts of the warnings about fast paths, with none of Python's own filtering."""
+    monkeypatch.setattr("kernelzoo.runtime.fast_paths._warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield lambda: [str(w.message) for w in caught if w.category is kz.FastPathWarning]
 
 
-def test_an_unknown_triton_gets_no_gluon_kernel(monkeypatch):
-    hopper = Device(0, 90, 132, 227 << 10)
-    assert hopper.warp_groups
-    assert not replace(hopper, capability=100).warp_groups
+def test_an_unknown_triton_takes_the_public_route_and_says_so_once(monkeypatch, warned):
     monkeypatch.setattr(triton, "__version__", "4.0.0")
-    assert not hopper.warp_groups
+    assert [direct_launch(object(), (1, 1, 1)) for _ in range(2)] == [None, None]
+    (text,) = warned()
+    assert "need Triton 3.6 to 3.9, and this is 4.0.0" in text and "more host time" in text
+
+
+def test_asking_for_the_public_route_draws_no_warning(monkeypatch, warned):
+    monkeypatch.setenv("KERNELZOO_LAUNCHER", "public")
+    assert (direct_launch(object(), (1, 1, 1)), warned()) == (None, [])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_hopper_gets_its_own_kernels_without_a_warning(family, warned):
+    assert specialized(HOPPER, family).__name__ == f"{family}.hopper.launch"
+    assert (specialized(replace(HOPPER, index=None), family), warned()) == (None, [])
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "cause"),
+    [(100, "3.9.0", "tuned for sm_100"), (80, "3.6.0", "tuned for sm_80"), (90, "4.0.0", "4.0.0")],
+)
+def test_a_card_or_a_triton_that_turns_the_fast_kernels_off_warns_once(
+    monkeypatch, warned, capability, version, cause
+):
+    monkeypatch.setattr(triton, "__version__", version)
+    for family in FAMILIES * 2:
+        assert specialized(replace(HOPPER, capability=capability), family) is None
+    (text,) = warned()
+    assert cause in text and "gated_mlp" in text
+
+
+def _large_mlp_without_gluon():
+    for name in [name for name in sys.modules if ".hopper" in name or name.endswith(".tma")]:
+        del sys.modules[name]
+    sys.modules["kernelzoo.runtime.gluon"] = None
+    x, weight = torch.zeros(2, 1024, 1024, dtype=torch.bfloat16)
+    with pytest.warns(kz.FastPathWarning, match="could not load its hopper kernels.*gluon"):
+        kz.gated_mlp(x, weight, weight, weight)
+
+
+def test_a_broken_gluon_costs_only_speed():
+    launches = offline_gpu.in_subprocess(90, _large_mlp_without_gluon)
+    assert [launch.name for launch in launches] == ["gated_fwd"]
+
+
+def test_the_package_imports_without_gluon():
+    script = "import sys; sys.modules['triton.experimental.gluon'] = None; import kernelzoo"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def _norm_with_fusion_off_by_default():
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"
+    kz.rms_norm(torch.zeros(5, 96, dtype=torch.float16), torch.zeros(96, dtype=torch.float16))
+
+
+def test_multiplies_and_adds_are_fused_whatever_tritons_default():
+    (launch,) = offline_gpu.in_subprocess(90, _norm_with_fusion_off_by_default)
+    assert "fma.rn.f32" in launch.ptx
 
 
 def test_an_unknown_route_is_refused(monkeypatch):

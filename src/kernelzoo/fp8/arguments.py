@@ -83,7 +83,7 @@ def checked_block(tensors: dict[str, Any]) -> Block:
 
 def _check_shapes(block: Block) -> None:
     checks.has_axis("x", block.x)
-    depth = block.x.shape[-1]
+    k = block.x.shape[-1]
     for name, weight in (("up_weight", block.up_weight), ("down_weight", block.down_weight)):
         if weight.dim() != 2 or weight.shape[0] % UNIT or weight.shape[1] % UNIT:
             raise ValueError(
@@ -91,11 +91,11 @@ def _check_shapes(block: Block) -> None:
                 f"{UNIT} (pad the block with zeros)"
             )
     width, out_width = block.up_weight.shape[0], block.down_weight.shape[0]
-    checks.shape("up_weight", block.up_weight, (width, depth), "ending like x")
+    checks.shape("up_weight", block.up_weight, (width, k), "ending like x")
     why = "a column for each row of up_weight"
     checks.shape("down_weight", block.down_weight, (out_width, width), why)
     for name, vector, size, of in (
-        ("up_inverse_scale", block.up_inverse_scale, depth, "column of x"),
+        ("up_inverse_scale", block.up_inverse_scale, k, "column of x"),
         ("up_bias", block.up_bias, width, "row of up_weight"),
         ("down_inverse_scale", block.down_inverse_scale, width, "row of up_weight"),
         ("down_bias", block.down_bias, out_width, "row of down_weight"),
@@ -108,7 +108,7 @@ def _check_shapes(block: Block) -> None:
     if block.out is not None:
         checks.shape("out", block.out, block.out_shape, "by x and down_weight")
     rows = row_count(block.x)
-    _check_scratch("input_scratch", block.input_scratch, rows, depth)
+    _check_scratch("input_scratch", block.input_scratch, rows, k)
     _check_scratch("hidden_scratch", block.hidden_scratch, rows, width)
 
 

@@ -5,14 +5,14 @@ import triton.language as tl
 
 from ..mlp.activations import activated
 
-LARGEST = tl.constexpr(448.0)
+FP8_MAX = tl.constexpr(448.0)
 _SMALLEST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
-def finite_sizes(values):
-    sizes = tl.abs(values)
-    return tl.where(sizes < float("inf"), sizes, 0.0)
+def finite_abs(values):
+    magnitudes = tl.abs(values)
+    return tl.where(magnitudes < float("inf"), magnitudes, 0.0)
 
 
 @triton.jit
@@ -32,10 +32,10 @@ def quotient(values, divisor, INLINE: tl.constexpr):
 
 
 @triton.jit
-def scale_for(largest, INLINE: tl.constexpr = False):
-    """Return the scale that maps `largest` to the largest FP8 value."""
-    scale = tl.maximum(quotient(largest, LARGEST, INLINE), _SMALLEST_NORMAL)
-    return tl.where(largest == 0, 1.0, scale)
+def scale_for(amax, INLINE: tl.constexpr = False):
+    """Return the scale that maps `amax` to the largest FP8 value."""
+    scale = tl.maximum(quotient(amax, FP8_MAX, INLINE), _SMALLEST_NORMAL)
+    return tl.where(amax == 0, 1.0, scale)
 
 
 @triton.jit
@@ -47,33 +47,33 @@ def fp8_bits(values, NATIVE: tl.constexpr):
             "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;", "=h,r,r", [values], tl.uint8, True, 2
         )
     else:
-        size = tl.minimum(tl.abs(values), LARGEST)
-        bits = size.to(tl.int32, bitcast=True)
+        magnitude = tl.minimum(tl.abs(values), FP8_MAX)
+        bits = magnitude.to(tl.int32, bitcast=True)
         normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
         # At 2**14 the step of fp32 is that of the subnormals, so the addition rounds to it.
-        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
-        code = tl.where(values != values, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(values != values, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
         return (code | ((values.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
 
 
 @triton.jit
 def requantized(values, inverse_scale, reciprocal, NATIVE: tl.constexpr):
-    """Q(values * inverse_scale / scale). PyTorch on a GPU divides by a number in this way too.
+    """Q(values * inverse_scale / scale), with the scale's reciprocal, as PyTorch does on a GPU.
 
-    ptxas 12.8 miscompiles the conversion of four values that it can prove equal, such as padding.
-    So padding that gets used is masked by a run-time bound.
+    ptxas 12.8 miscompiles the FP8 conversion of four values that it can prove equal, such as
+    padding. So callers mask any padding that gets used by a run-time bound, never by a constant.
     """
     scaled = values.to(tl.float32) * inverse_scale.to(tl.float32) * reciprocal
     return fp8_bits(scaled, NATIVE).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit
-def hidden_values(sums, alpha, bias, inverse_scale, reciprocal, NATIVE: tl.constexpr):
-    values = activated(sums * alpha + bias.to(tl.float32), "gelu_tanh")
+def hidden_values(acc, alpha, bias, inverse_scale, reciprocal, NATIVE: tl.constexpr):
+    values = activated(acc * alpha + bias.to(tl.float32), "gelu_tanh")
     return requantized(values, inverse_scale, reciprocal, NATIVE)
 
 
 @triton.jit
-def output_values(sums, alpha, bias, gate, residual):
-    values = (sums * alpha + bias.to(tl.float32)) * tl.cast(gate, tl.float32)
+def output_values(acc, alpha, bias, gate, residual):
+    values = (acc * alpha + bias.to(tl.float32)) * tl.cast(gate, tl.float32)
     return (values + residual.to(tl.float32)).to(residual.dtype)

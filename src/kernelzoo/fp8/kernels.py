@@ -1,25 +1,26 @@
 """Plain Triton kernels of the FP8 feed-forward block, for any size and every GPU with FP8.
 
-Weights are dense, and are the products' left operand: on Hopper that one must have 64 rows, or
-Triton falls back to fp16. `resident` says how a FOLD fills them from fewer CHANNELS.
+Weights are dense, and are each GEMM's left operand. On Hopper that operand must have 64 rows, or
+Triton falls back to fp16. A tile with fewer CHANNELS makes up the rows with a FOLD: it stacks that
+many ranges of K for each channel and each token, and keeps the output blocks whose ranges match.
 """
 
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs, prefetch_span
-from ..runtime.rows import load_step
+from ..runtime.pdl import gdc_wait, prefetch_span
+from ..runtime.rows import load_k_step
 from .formulas import hidden_values, output_values, requantized
 
-_BAND = tl.constexpr(16)
+_GROUP_M = tl.constexpr(16)
 
 
 @triton.jit
 def _corner(rows, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr):
-    """Programs run down bands of tokens, so that those in flight share their operands in L2."""
+    """Run down _GROUP_M token tiles, then across, so that programs in flight share L2 lines."""
     ACROSS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
-    first = tl.program_id(0) // (_BAND * ACROSS) * _BAND
-    height = tl.minimum(tl.cdiv(rows, TOKENS) - first, _BAND)
+    first = tl.program_id(0) // (_GROUP_M * ACROSS) * _GROUP_M
+    height = tl.minimum(tl.cdiv(rows, TOKENS) - first, _GROUP_M)
     within = tl.program_id(0) - first * ACROSS
     return (first + within % height).to(tl.int64) * TOKENS, (within // height).to(
         tl.int64
@@ -27,67 +28,69 @@ def _corner(rows, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.conste
 
 
 @triton.jit
-def _operand(ptr, stride, first, end, COUNT: tl.constexpr, FOLD: tl.constexpr, STEP: tl.constexpr):
-    """Return the pointers, depths and row mask of an operand's first step."""
+def _operand(
+    ptr, stride, first, end, COUNT: tl.constexpr, FOLD: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Return the pointers, K indices and row mask of an operand's first K step."""
     index = tl.arange(0, COUNT * FOLD)[:, None]
     row = first + index % COUNT
-    depth = tl.arange(0, STEP)[None, :]
+    k = tl.arange(0, BLOCK_K)[None, :]
     if FOLD > 1:
-        depth += index // COUNT * STEP
-    return ptr + row * stride + depth, depth, row < end
+        k += index // COUNT * BLOCK_K
+    return ptr + row * stride + k, k, row < end
 
 
 @triton.jit
-def _product(
+def _gemm(
     x_ptr,
     input_inverse_ptr,
     weight_ptr,
     input_reciprocal,
     rows,
-    depth,
+    k,
     x_stride,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TOKENS: tl.constexpr,
     FOLD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    RUN: tl.constexpr,
+    PROMOTE_EVERY: tl.constexpr,
     PREFETCH: tl.constexpr,
     NATIVE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Return the program's [CHANNELS, TOKENS] sums, with their channels and tokens.
+    """Return the program's [CHANNELS, TOKENS] accumulators, with their channels and tokens.
 
-    The tensor cores' running sum is moved into an fp32 one after each RUN of steps.
+    Every PROMOTE_EVERY K steps, the tensor cores' accumulators are added to fp32 ones and cleared.
     """
     first_token, first_channel = _corner(rows, WIDTH, CHANNELS, TOKENS)
-    if OVERLAP and PREFETCH:
+    if PDL and PREFETCH:
         if first_token == 0:
-            prefetch_span(weight_ptr, first_channel * DEPTH, CHANNELS * DEPTH, WIDTH * DEPTH)
-    weights = _operand(weight_ptr, DEPTH, first_channel, WIDTH, CHANNELS, FOLD, STEP)
-    xs = _operand(x_ptr, x_stride, first_token, rows, TOKENS, FOLD, STEP)
-    sums = tl.zeros((CHANNELS * FOLD, TOKENS * FOLD), tl.float32)
-    running = tl.zeros_like(sums)
-    await_inputs(OVERLAP)
-    for start in tl.range(0, DEPTH, FOLD * STEP, num_stages=STAGES):
-        x = load_step(xs, start, DEPTH, FOLD * STEP)
+            prefetch_span(weight_ptr, first_channel * K, CHANNELS * K, WIDTH * K)
+    weights = _operand(weight_ptr, K, first_channel, WIDTH, CHANNELS, FOLD, BLOCK_K)
+    xs = _operand(x_ptr, x_stride, first_token, rows, TOKENS, FOLD, BLOCK_K)
+    acc = tl.zeros((CHANNELS * FOLD, TOKENS * FOLD), tl.float32)
+    running = tl.zeros_like(acc)
+    gdc_wait(PDL)
+    for start in tl.range(0, K, FOLD * BLOCK_K, num_stages=STAGES):
+        x = load_k_step(xs, start, K, FOLD * BLOCK_K)
         if input_inverse_ptr is not None:
-            inverse = tl.load(input_inverse_ptr + start + xs[1], xs[1] < depth - start, 0.0)
+            inverse = tl.load(input_inverse_ptr + start + xs[1], xs[1] < k - start, 0.0)
             x = requantized(x, inverse, input_reciprocal, NATIVE)
-        weight = load_step(weights, start, DEPTH, FOLD * STEP)
+        weight = load_k_step(weights, start, K, FOLD * BLOCK_K)
         running = tl.dot(weight, x.T, running)
-        if RUN > 0:
-            if start // (FOLD * STEP) % RUN == RUN - 1:
-                sums, running = sums + running, tl.zeros_like(sums)
-    sums = sums + running if RUN > 0 else running
+        if PROMOTE_EVERY > 0:
+            if start // (FOLD * BLOCK_K) % PROMOTE_EVERY == PROMOTE_EVERY - 1:
+                acc, running = acc + running, tl.zeros_like(acc)
+    acc = acc + running if PROMOTE_EVERY > 0 else running
     if FOLD > 1:
         row, column = tl.arange(0, CHANNELS * FOLD), tl.arange(0, TOKENS * FOLD)
-        matching = tl.where(row[:, None] // CHANNELS == column[None, :] // TOKENS, sums, 0.0)
-        sums = tl.sum(tl.sum(matching.reshape((FOLD, CHANNELS, FOLD, TOKENS)), 2), 0)
+        matching = tl.where(row[:, None] // CHANNELS == column[None, :] // TOKENS, acc, 0.0)
+        acc = tl.sum(tl.sum(matching.reshape((FOLD, CHANNELS, FOLD, TOKENS)), 2), 0)
     channel, token = first_channel + tl.arange(0, CHANNELS), first_token + tl.arange(0, TOKENS)
-    return sums, channel[:, None], token[None, :]
+    return acc, channel[:, None], token[None, :]
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -102,44 +105,44 @@ def fp8_up_streamed(
     input_reciprocal,
     reciprocal,
     rows,
-    depth,
+    k,
     x_stride,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TOKENS: tl.constexpr,
     FOLD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    RUN: tl.constexpr,
+    PROMOTE_EVERY: tl.constexpr,
     PREFETCH: tl.constexpr,
     NATIVE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """Given an inverse scale for x, it quantises x as it reads it. `depth` is DEPTH again."""
-    sums, channel, token = _product(
+    """Given x's inverse scale, it quantises x as it reads it. `k` is K as a run-time value."""
+    acc, channel, token = _gemm(
         x_ptr,
         input_inverse_ptr,
         weight_ptr,
         input_reciprocal,
         rows,
-        depth,
+        k,
         x_stride,
-        DEPTH,
+        K,
         WIDTH,
         CHANNELS,
         TOKENS,
         FOLD,
-        STEP,
+        BLOCK_K,
         STAGES,
-        RUN,
+        PROMOTE_EVERY,
         PREFETCH,
         NATIVE,
-        OVERLAP,
+        PDL,
     )
     exists = channel < WIDTH
     bias, inverse = tl.load(bias_ptr + channel, exists), tl.load(inverse_ptr + channel, exists)
-    hidden = hidden_values(sums, alpha, bias, inverse, reciprocal, NATIVE)
+    hidden = hidden_values(acc, alpha, bias, inverse, reciprocal, NATIVE)
     tl.store(hidden_ptr + token * WIDTH + channel, hidden, exists & (token < rows))
 
 
@@ -153,47 +156,47 @@ def fp8_down_streamed(
     out_ptr,
     alpha,
     rows,
-    depth,
+    k,
     gate_stride,
     residual_stride,
     out_stride,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     TOKENS: tl.constexpr,
     FOLD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    RUN: tl.constexpr,
+    PROMOTE_EVERY: tl.constexpr,
     PREFETCH: tl.constexpr,
     NATIVE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    sums, channel, token = _product(
+    acc, channel, token = _gemm(
         hidden_ptr,
         None,
         weight_ptr,
         None,
         rows,
-        depth,
-        DEPTH,
-        DEPTH,
+        k,
+        K,
+        K,
         WIDTH,
         CHANNELS,
         TOKENS,
         FOLD,
-        STEP,
+        BLOCK_K,
         STAGES,
-        RUN,
+        PROMOTE_EVERY,
         PREFETCH,
         NATIVE,
-        OVERLAP,
+        PDL,
     )
     mask = (channel < WIDTH) & (token < rows)
     bias = tl.load(bias_ptr + channel, channel < WIDTH)
     residual = tl.load(residual_ptr + token * residual_stride + channel, mask)
     gate = 1.0 if gate_ptr is None else tl.load(gate_ptr + token * gate_stride + channel, mask)
-    out = output_values(sums, alpha, bias, gate, residual)
+    out = output_values(acc, alpha, bias, gate, residual)
     tl.store(out_ptr + token * out_stride + channel, out, mask)
 
 
@@ -208,14 +211,14 @@ def fp8_input(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     NATIVE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Quantise x once, where many programs of the up projection would each do so again."""
     # In runs of 16, so that the compiler sees that each run is contiguous.
     run = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     token = run // (WIDTH // 16)
     channel = run % (WIDTH // 16) * 16 + tl.arange(0, 16)[None, :]
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     x = tl.load(x_ptr + token * x_stride + channel, token < rows)
     quantized = requantized(x, tl.load(inverse_ptr + channel), reciprocal, NATIVE)
     tl.store(quantized_ptr + token * WIDTH + channel, quantized, token < rows)

@@ -1,7 +1,4 @@
-"""Bound launches of the FP8 feed-forward block, and the copies that its kernels may need.
-
-Gluon is experimental, so `hopper_launch` is imported only once a rule has chosen its kernels.
-"""
+"""Bound launches of the FP8 feed-forward block, and the copies that its kernels may need."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ..runtime import layout
+from ..runtime.architectures import specialized
 from ..runtime.device import Device
 from ..runtime.dispatch import empty
 from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div
 from . import kernels, tiles
 from .arguments import BUFFERS, FP8, UNIT, Block, Scales
-from .tiles import Persistent, Product, Streamed, Tile
+from .tiles import GemmShape, Streamed, Tile
 
 Again = Callable[[Block, Scales], Tensor]
 
@@ -40,13 +38,13 @@ def block(device: Device, named: dict[str, Tensor], again: Again) -> Callable[..
     on_copies = partial(_on_copies, again, tuple(named))
     if unreadable := _unreadable(example):
         return partial(on_copies, unreadable)
-    (width, depth), rows = example.up_weight.shape, layout.row_count(example.x)
-    up, down = Product(rows, depth, width), Product(rows, width, example.out_shape[-1])
-    chosen = tiles.block(device, up, down, example.x.element_size())
+    (width, k), rows = example.up_weight.shape, layout.row_count(example.x)
+    up, down = GemmShape(rows, k, width), GemmShape(rows, width, example.out_shape[-1])
+    chosen = pick_tiles(device, up, down, example.x.element_size())
     buffers = {"out": (example.out_shape, example.residual.dtype)}
     buffers["hidden_scratch"] = ((rows, width), FP8)
     if chosen.quantizes_first:
-        buffers["input_scratch"] = ((rows, depth), FP8)
+        buffers["input_scratch"] = ((rows, k), FP8)
     missing = {n: empty(*form, example.x.device) for n, form in buffers.items() if n not in named}
     names, allocators = [*named, *missing], tuple(missing.values())
     chain = Chain([*names, *_NUMBERS], _steps(device, example, chosen, up, down))
@@ -66,6 +64,12 @@ def block(device: Device, named: dict[str, Tensor], again: Again) -> Callable[..
         return result
 
     return run
+
+
+def pick_tiles(device: Device, up: GemmShape, down: GemmShape, x_bytes: int) -> tiles.Tiles:
+    own = specialized(device, __package__) if all(up) and all(down) else None
+    rule = own.pick_tiles if own else tiles.block
+    return rule(device, up, down, x_bytes)
 
 
 def _stride(tensor: Tensor | None, shape: tuple[int, ...]) -> int | None:
@@ -99,19 +103,19 @@ def _on_copies(again: Again, names: tuple[str, ...], unfit: list[str], *argument
 
 
 def _steps(
-    device: Device, example: Block, chosen: tiles.Tiles, up: Product, down: Product
+    device: Device, example: Block, chosen: tiles.Tiles, up: GemmShape, down: GemmShape
 ) -> list[tuple[Launch, tuple[str, ...]]]:
     """Return each launch that has any programs, with the names of its leading arguments."""
     steps: list[tuple[Launch, tuple[str, ...]]] = []
     x, x_stride = ("x", "up_inverse_scale"), layout.dense_row_stride(example.x)
     if chosen.quantizes_first:
-        if up.rows * up.depth:
+        if up.rows * up.k:
             steps.append((_input(device, up, x_stride), (*x, "input_scratch", "input_reciprocal")))
-        x, x_stride = ("input_scratch", "nothing"), up.depth
+        x, x_stride = ("input_scratch", "nothing"), up.k
     if up.rows * up.width:
         names = ("up_weight", "up_bias", "down_inverse_scale", "hidden_scratch", "up_alpha")
         leading: tuple[str, ...] = (*x, *names, "input_reciprocal", "hidden_reciprocal")
-        if isinstance(chosen.up, Persistent):  # It cannot quantise x.
+        if not chosen.up.can_quantize:
             leading = (x[0], *names, "hidden_reciprocal")
         steps.append((_up(device, chosen.up, up, x_stride=x_stride), leading))
     if down.rows * down.width:
@@ -124,38 +128,36 @@ def _steps(
     return steps
 
 
-def _input(device: Device, sizes: Product, stride: int) -> Launch:
+def _input(device: Device, sizes: GemmShape, stride: int) -> Launch:
     return Launch(
         kernels.fp8_input,
-        (ceil_div(sizes.rows * sizes.depth, UNIT * _INPUT_RUNS),),
+        (ceil_div(sizes.rows * sizes.k, UNIT * _INPUT_RUNS),),
         device,
         warps=4,
         rows=sizes.rows,
         x_stride=stride,
-        WIDTH=sizes.depth,
+        WIDTH=sizes.k,
         BLOCK=_INPUT_RUNS,
         NATIVE=device.fp8,
     )
 
 
-def _up(device: Device, tile: Tile, sizes: Product, **strides: object) -> Launch:
+def _up(device: Device, tile: Tile, sizes: GemmShape, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_up_streamed, device, tile, sizes, **strides)
-    from . import hopper_launch
+    launch: Launch = specialized(device, __package__).up(device, tile, sizes, **strides)
+    return launch
 
-    return hopper_launch.up(device, tile, sizes, **strides)
 
-
-def _down(device: Device, tile: Tile, sizes: Product, **strides: object) -> Launch:
+def _down(device: Device, tile: Tile, sizes: GemmShape, **strides: object) -> Launch:
     if isinstance(tile, Streamed):
         return _streamed(kernels.fp8_down_streamed, device, tile, sizes, **strides)
-    from . import hopper_launch
-
-    return hopper_launch.down(device, tile, sizes, **strides)
+    launch: Launch = specialized(device, __package__).down(device, tile, sizes, **strides)
+    return launch
 
 
 def _streamed(
-    kernel: object, device: Device, tile: Streamed, sizes: Product, **strides: object
+    kernel: object, device: Device, tile: Streamed, sizes: GemmShape, **strides: object
 ) -> Launch:
     return Launch(
         kernel,
@@ -163,15 +165,15 @@ def _streamed(
         device,
         warps=tile.warps,
         rows=sizes.rows,
-        depth=sizes.depth,
-        DEPTH=sizes.depth,
+        k=sizes.k,
+        K=sizes.k,
         WIDTH=sizes.width,
         CHANNELS=tile.channels,
         TOKENS=tile.tokens,
         FOLD=tile.fold,
-        STEP=tile.step,
+        BLOCK_K=tile.block_k,
         STAGES=tile.stages,
-        RUN=tile.run,
+        PROMOTE_EVERY=tile.promote_every,
         PREFETCH=tile.prefetch,
         NATIVE=device.fp8,
         **strides,

@@ -16,7 +16,8 @@ from ..runtime.plans import Planned
 from . import launch, portable
 from .arguments import BUFFERS, Block, Scales, checked_block, checked_scales
 
-_SHARED = Block._fields[:7]
+_GATED = (*Block._fields[:7], "gate")
+_RESIDUAL = (*Block._fields[:7], "up_inverse_scale")
 # x has been read before `out` is written, and the others are read where it is written.
 _MAY_BE_OUT = (("out", "x"), ("out", "gate"), ("out", "residual"))
 
@@ -46,9 +47,23 @@ def fp8_ffn_gated(
     """
     if gate is None:  # To the custom op that would mean the other block.
         checks.are_tensors(gate=gate)
-    shared = (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual)
-    scales = (up_alpha, down_alpha, 1.0, hidden_scale)
-    result: Tensor = _ffn(*shared, gate, None, *scales, out=out, hidden_scratch=hidden_scratch)
+    result: Tensor = _ffn(
+        x,
+        up_weight,
+        up_bias,
+        down_inverse_scale,
+        down_weight,
+        down_bias,
+        residual,
+        gate,
+        None,
+        up_alpha,
+        down_alpha,
+        1.0,
+        hidden_scale,
+        out=out,
+        hidden_scratch=hidden_scratch,
+    )
     return result if out is None or out is result else out.copy_(result)
 
 
@@ -81,13 +96,20 @@ def fp8_ffn_residual(
     """
     if up_inverse_scale is None:
         checks.are_tensors(up_inverse_scale=up_inverse_scale)
-    shared = (x, up_weight, up_bias, down_inverse_scale, down_weight, down_bias, residual)
-    scales = (up_alpha, down_alpha, input_scale, hidden_scale)
     result: Tensor = _ffn(
-        *shared,
+        x,
+        up_weight,
+        up_bias,
+        down_inverse_scale,
+        down_weight,
+        down_bias,
+        residual,
         None,
         up_inverse_scale,
-        *scales,
+        up_alpha,
+        down_alpha,
+        input_scale,
+        hidden_scale,
         out=out,
         input_scratch=input_scratch,
         hidden_scratch=hidden_scratch,
@@ -129,12 +151,13 @@ def _ffn(
     hidden_scratch: Tensor | None = None,
 ) -> Tensor:
     """The custom op gets no buffers, since a compiler plans its own."""
-    gate, up_inverse_scale = arguments[7:9]
-    names, tensors = _SHARED, arguments[:7]
-    if gate is not None:
-        names, tensors = (*names, "gate"), (*tensors, gate)
-    if up_inverse_scale is not None:
-        names, tensors = (*names, "up_inverse_scale"), (*tensors, up_inverse_scale)
+    names: tuple[str, ...]
+    if arguments[8] is None:
+        names, tensors = _GATED, arguments[:8]
+    elif arguments[7] is None:
+        names, tensors = _RESIDUAL, (*arguments[:7], arguments[8])
+    else:
+        raise ValueError("gate and up_inverse_scale are both given; expected one of them")
     if out is not None:
         names, tensors = ("out", *names), (out, *tensors)
     if input_scratch is not None:

@@ -8,17 +8,17 @@ from torch import Tensor
 from ..runtime.sizes import ceil_div
 from .arguments import FP8, Block
 
-_LARGEST = torch.finfo(FP8).max
+_FP8_MAX = torch.finfo(FP8).max
 
 
 def quantized(values: Tensor) -> Tensor:
-    return values.clamp(-_LARGEST, _LARGEST).to(FP8)
+    return values.clamp(-_FP8_MAX, _FP8_MAX).to(FP8)
 
 
 def _projected(x: Tensor, weight: Tensor, alpha: float, bias: Tensor) -> Tensor:
     # Summed in fp64, so that a token's result does not depend on the batch around it.
-    sums = x.double() @ weight.double().T
-    return sums.float() * alpha + bias.float()
+    acc = x.double() @ weight.double().T
+    return acc.float() * alpha + bias.float()
 
 
 def block(names: tuple[str, ...], *arguments: Any) -> Tensor:
@@ -46,7 +46,7 @@ def quantize(x: Tensor, block_shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
     down, across = ceil_div(rows, height), ceil_div(columns, width)
     padding = (0, across * width - columns, 0, down * height - rows)
     blocks = torch.nn.functional.pad(x.float(), padding).view(count, down, height, across, width)
-    largest = blocks.nan_to_num(0, 0, 0).abs().amax((2, 4), keepdim=True)
-    scale = (largest / _LARGEST).clamp(min=torch.finfo().tiny).masked_fill(largest == 0, 1)
+    amax = blocks.nan_to_num(0, 0, 0).abs().amax((2, 4), keepdim=True)
+    scale = (amax / _FP8_MAX).clamp(min=torch.finfo().tiny).masked_fill(amax == 0, 1)
     values = quantized(blocks / scale).view(count, down * height, across * width)
     return values[:, :rows, :columns].contiguous(), scale

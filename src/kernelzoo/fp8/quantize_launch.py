@@ -1,55 +1,91 @@
-"""Bound launches of `quantize_kernels`. Each plan returns the FP8 tensor and its scales."""
+"""Plans of the FP8 quantiser. `quantize_kernels` explains `counts` and `capacity`."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.device import Device
+from ..runtime.dispatch import empty
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div, power_of_two
 from . import quantize_kernels as kernels
 from .arguments import FP8
 
-Plan = Callable[[Tensor], tuple[Tensor, Tensor]]
+Quantize = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+"""From x, its static scale and the counts of its rows in use, to FP8 values and their scales."""
 
-_BLOCK = 4096
-_MOST_MAXIMA = 1024
+_MOST_AMAXES = 1024
+# Up to this many programs each find the amax of all of x themselves, which saves a launch.
+_ONE_PASS_PROGRAMS = 16
 _SMALLEST_TILE, _LARGEST_TILE = 2048, 16384
 
 
-def whole(device: Device, size: int) -> Plan:
-    blocks = ceil_div(size, _BLOCK)
-    count = min(blocks, 8 * device.multiprocessors, _MOST_MAXIMA)
-    common = {"size": size, "BLOCK": _BLOCK}
-    find = Launch(kernels.fp8_tensor_maxima, (count,), device, warps=8, **common)
+class Rows(NamedTuple):
+    """The tensor to quantise, whose last axis is dense."""
+
+    device: torch.device
+    shape: tuple[int, ...]
+    stride: int | None = None
+    """Between rows. None for a contiguous tensor."""
+    capacity: int | None = None
+    """The rows in a batch, if calls pass counts."""
+
+
+def per_tensor(device: Device, x: Rows, static: bool = False) -> Quantize:
+    size = math.prod(x.shape)
+    flat = x.capacity is None and (x.stride is None or x.stride == x.shape[-1])
+    # Smaller blocks spread a small tensor over more of an idle GPU.
+    block = 4096 if flat and size > 4096 * device.sm_count else 2048
+    columns = None if flat else x.shape[-1]
+    segment = kernels.SEGMENT.value
+    padded = size // columns * ceil_div(columns, segment) * segment if columns else size
+    blocks = ceil_div(padded, block)
+    count = min(blocks, 8 * device.sm_count, _MOST_AMAXES)
+    two_passes = not static and blocks > _ONE_PASS_PROGRAMS
+    common = {
+        "size": size,
+        "capacity": x.capacity,
+        "COLUMNS": columns,
+        "STRIDE": columns and (columns if x.stride is None else x.stride),
+        "BLOCK": block,
+    }
+    find_amaxes = Launch(
+        kernels.fp8_tensor_maxima, (count,), device, warps=block // 512, blocks=blocks, **common
+    )
     quantize = Launch(
         kernels.fp8_quantize_tensor,
         (blocks,),
         device,
         warps=4,
         count=count,
-        MAXIMA=_MOST_MAXIMA,
+        MOST_AMAXES=_MOST_AMAXES,
+        STATIC=static,
         NATIVE=device.fp8,
         **common,
     )
+    new_out, new_scale = _allocators(device, x, ())
+    new_amaxes = empty((count,), torch.float32, x.device)
 
-    def run(x: Tensor) -> tuple[Tensor, Tensor]:
-        x, bits, scale = _buffers(x, ())
-        maxima = scale.new_empty(count)
-        find.run(x, maxima)
-        quantize.run(x, maxima, bits, scale)
-        return bits.view(FP8), scale
+    def run(x: Tensor, scale: Tensor | None, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, amaxes = new_out(), new_amaxes() if two_passes else None
+        scale = new_scale() if scale is None else scale
+        if two_passes:
+            find_amaxes.run(x, counts, amaxes)
+        quantize.run(x, counts, amaxes, out, scale)
+        return _as_fp8(out), scale
 
     return run
 
 
-def blocks(
-    device: Device, rows: int, columns: int, block: tuple[int, int], scale_shape: tuple[int, ...]
-) -> Plan:
-    """For any number of matrices of `rows` by `columns`."""
-    height, width = block
+def per_block(
+    device: Device, x: Rows, block: tuple[int, int], scale_shape: tuple[int, ...]
+) -> Quantize:
+    """Blocks lie in the last two axes. A block of one whole row gives a scale for each row."""
+    (height, width), columns = block, x.shape[-1]
+    rows = x.shape[-2] if height > 1 else 1
     wide = min(power_of_two(width), _LARGEST_TILE)
     tall = min(power_of_two(height), _LARGEST_TILE // wide)
     count = math.prod(scale_shape)
@@ -62,7 +98,9 @@ def blocks(
         count=count,
         rows=rows,
         down=ceil_div(rows, height),
+        capacity=x.capacity,
         COLUMNS=columns,
+        STRIDE=columns if x.stride is None else x.stride,
         HEIGHT=height,
         WIDTH=width,
         GROUP=group,
@@ -70,11 +108,12 @@ def blocks(
         WIDE=wide,
         NATIVE=device.fp8,
     )
+    new_out, new_scale = _allocators(device, x, scale_shape)
 
-    def run(x: Tensor) -> tuple[Tensor, Tensor]:
-        x, bits, scale = _buffers(x, scale_shape)
-        quantize.run(x, bits, scale)
-        return bits.view(FP8), scale
+    def run(x: Tensor, _: Tensor | None, counts: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, scale = new_out(), new_scale()
+        quantize.run(x, counts, out, scale)
+        return _as_fp8(out), scale
 
     return run
 
@@ -82,11 +121,17 @@ def blocks(
 def _spread(device: Device, count: int, values: int) -> tuple[int, int]:
     """Return a program's blocks and warps. On an idle card, each thread has fewer values."""
     group = max(1, _SMALLEST_TILE // values)
-    if count > group * device.multiprocessors:
+    if count > group * device.sm_count:
         return group, 4 if values <= 4096 else 8
     return max(1, group // 4), min(max(4, values // 512), 16)
 
 
-def _buffers(x: Tensor, scale_shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
-    bits = x.new_empty(x.shape, dtype=torch.uint8)
-    return x.contiguous(), bits, x.new_empty(scale_shape, dtype=torch.float32)
+def _allocators(
+    device: Device, x: Rows, scale_shape: tuple[int, ...]
+) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
+    dtype = FP8 if device.fp8 else torch.uint8
+    return empty(x.shape, dtype, x.device), empty(scale_shape, torch.float32, x.device)
+
+
+def _as_fp8(out: Tensor) -> Tensor:
+    return out if out.dtype == FP8 else out.view(FP8)

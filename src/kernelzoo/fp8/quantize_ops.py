@@ -1,6 +1,6 @@
 """`quantize_fp8`, with its checks and its custom op."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ def quantize_fp8(
     """Return float8_e4m3fn values and their fp32 scales, so that x is about values * scales.
 
     There is one scale for the "tensor", for each "row", or for each block of (rows, columns) in the
-    last two axes. It maps the largest finite size under it to 448, and is 1 where that is zero.
-    Infinities saturate, and NaN stays NaN. The results carry no gradient.
+    last two axes. It maps the largest finite absolute value (amax) under it to 448, and is 1 where
+    that is zero. Infinities saturate, and NaN stays NaN. The results carry no gradient.
     """
     result: tuple[Tensor, Tensor] = _quantize(x, *_parsed(granularity))
     return result
@@ -58,7 +58,9 @@ def _scale_shape(x: Tensor, kind: str, block: Sequence[int]) -> tuple[int, ...]:
 
 
 @Planned
-def _plan(tensors: tuple[Tensor, ...], kind: str, block: tuple[int, ...]) -> quantize_launch.Plan:
+def _plan(
+    tensors: tuple[Tensor, ...], kind: str, block: tuple[int, ...]
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
     (x,) = tensors
     _check(x, kind)
     scale_shape, size = _scale_shape(x, kind, block), x.numel()
@@ -79,9 +81,12 @@ def _plan(tensors: tuple[Tensor, ...], kind: str, block: tuple[int, ...]) -> qua
             return values.view(x.shape), scale.view(scale_shape)
 
         return run
+    dense = quantize_launch.Rows(x.device, tuple(x.shape))
     if kind == "tensor":
-        return quantize_launch.whole(device, size)
-    return quantize_launch.blocks(device, rows, columns, sizes, scale_shape)
+        quantize = quantize_launch.per_tensor(device, dense)
+    else:
+        quantize = quantize_launch.per_block(device, dense, sizes, scale_shape)
+    return lambda x: quantize(x.contiguous(), None, None)
 
 
 def _fake(x: Tensor, kind: str, block: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ _PLAIN = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 _SANDWICH = (*_PLAIN[:3], "pre_feedforward_layernorm", "mlp", "post_feedforward_layernorm")
 
 
-def obstacle(stock: Any) -> str | None:
+def skip_reason(stock: Any) -> str | None:
     if _children_called(stock) in (_PLAIN, _SANDWICH):
         return None
     return f"in this release of transformers {stock.__name__} has steps that are unknown here"
@@ -68,21 +68,19 @@ def _attend(norm: Any, attention: Any, x: Tensor, kwargs: dict[str, Any]) -> tup
         return x, attention(hidden_states=norm(x), **kwargs)[0]
     x, q, k, v = normed_projections(x, norm.weight, eps_of(norm), norm.weight_offset, *matrices)
     # transformers' own code goes on from the projections. Of `hidden_states` it reads the shape.
-    stand_in = object.__new__(type(attention))
-    vars(stand_in).update(
-        vars(attention), q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v
-    )
-    return x, stand_in.forward(hidden_states=x, **kwargs)[0]
+    proxy = object.__new__(type(attention))
+    vars(proxy).update(vars(attention), q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v)
+    return x, proxy.forward(hidden_states=x, **kwargs)[0]
 
 
 def _fusable_matrices(norm: Any, attention: Any, x: Tensor) -> list[Tensor]:
-    if not (is_eager(x) and x.requires_grad and torch.is_grad_enabled() and _is_our_norm(norm)):
+    if not (is_eager([x]) and x.requires_grad and torch.is_grad_enabled() and _is_our_norm(norm)):
         return []
     # A class from elsewhere might read the hidden states themselves.
     if not (type(attention).__module__.startswith("transformers.") and is_unhooked(attention)):
         return []
     linears = (attention.q_proj, attention.k_proj, attention.v_proj)
-    if not (all(map(is_plain_linear, linears)) and is_eager(norm.weight)):
+    if not (all(map(is_plain_linear, linears)) and is_eager([norm.weight])):
         return []
     matrices = [linear.weight for linear in linears]
     dtypes = {x.dtype, norm.weight.dtype, *(matrix.dtype for matrix in matrices)}

@@ -25,7 +25,7 @@ def register_experts() -> str:
     return NAME
 
 
-def obstacle(module: Any) -> str | None:
+def skip_reason(module: Any) -> str | None:
     kind = type(module).__name__
     for trait, wanted in _TRAITS.items():
         if getattr(module, trait, wanted) != wanted:
@@ -52,6 +52,6 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
 def _checked_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if reason := obstacle(self):
+    if reason := skip_reason(self):
         raise ValueError(f"{reason}, or another experts_implementation than {NAME!r}")
     return forward(self, hidden_states, top_k_index, top_k_weights)

@@ -22,7 +22,7 @@ def mlp(self: Any, x: Tensor) -> Tensor:
     return run_mlp(self, x, activation_of(self))
 
 
-def mlp_obstacle(module: Any) -> str | None:
+def mlp_skip_reason(module: Any) -> str | None:
     try:
         activation_of(module)
     except ValueError as error:
@@ -39,7 +39,7 @@ def attention(stock: Any) -> FunctionType:
     return _with_global(stock.forward, _ROTATE, rope)
 
 
-def rope_obstacle(stock: Any) -> str | None:
+def rope_skip_reason(stock: Any) -> str | None:
     if _ROTATE in inspect.unwrap(stock.forward).__code__.co_names:
         return None
     return f"in this release of transformers {stock.__name__} does not call {_ROTATE}"

@@ -87,8 +87,8 @@ def patch(
         if stock is None or not parts[kinds[stock][0]]:
             continue
         part, offset = kinds[stock]
-        if obstacle := _obstacle(module, own, stock, part):
-            skipped[name] = obstacle
+        if skip_reason := _skip_reason(module, own, stock, part):
+            skipped[name] = skip_reason
         else:
             changes.append(
                 (module, _patched_class(own, part, offset, keep_logits and part == "loss"))
@@ -151,18 +151,18 @@ def _loaded_families() -> Iterator[tuple[Any, str, float, dict[str, str]]]:
             yield modeling, *family
 
 
-def _obstacle(module: Module, own: Any, stock: Any, part: str) -> str | None:
+def _skip_reason(module: Module, own: Any, stock: Any, part: str) -> str | None:
     if own.forward is not stock.forward:
         return f"its class {own.__name__} has a forward of its own"
     if "forward" in vars(module) and not _bound_forwards(module):
         return "another library has replaced its forward; patch the model before that one does"
     if part == "mlp":
-        return forwards.mlp_obstacle(module)
+        return forwards.mlp_skip_reason(module)
     if part == "experts":
-        return experts.obstacle(module)
+        return experts.skip_reason(module)
     if part == "layer":
-        return decoder_layer.obstacle(stock)
-    return forwards.rope_obstacle(stock) if part == "rope" else None
+        return decoder_layer.skip_reason(stock)
+    return forwards.rope_skip_reason(stock) if part == "rope" else None
 
 
 def _bound_forwards(module: Module) -> list[str]:

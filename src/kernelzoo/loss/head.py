@@ -1,4 +1,4 @@
-"""The plan for `linear_cross_entropy`: the head's products, a piece of the batch at a time."""
+"""The plan for `linear_cross_entropy`: the head's GEMMs, a chunk of the batch at a time."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import dispatch
-from ..runtime.blas import add_product, as_matrix, compact, product
+from ..runtime.blas import add_gemm, as_matrix, compact, gemm
 from ..runtime.layout import row_count
 from ..runtime.sizes import ceil_div
 from . import routes, tiles
@@ -21,12 +21,12 @@ _ROW_UNIT = 64  # Rows of logits start on whole cache lines, which cuBLAS's fast
 
 
 def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
-    """For a batch of one piece, return the shape of its logits with their padding.
+    """For a batch of one chunk, return the shape of its logits with their padding.
 
     For a large head their gradient is smaller than the weight's, so it is kept and scaled.
     """
     (classes, hidden), rows = weight.shape, row_count(x)
-    if classes > 0 and 0 < rows <= tiles.piece_rows(hidden, classes, x.element_size()):
+    if classes > 0 and 0 < rows <= tiles.chunk_rows(hidden, classes, x.element_size()):
         return rows, row_stride(classes)
     return None
 
@@ -34,7 +34,7 @@ def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
 def deferred_gradient(grad_logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     classes = weight.shape[0]
     around = tiles.whole_vectors(classes, x.element_size())[1]
-    gradient = product(grad_logits[:, :around].T, as_matrix(x))
+    gradient = gemm(grad_logits[:, :around].T, as_matrix(x))
     return gradient if around == classes else gradient[:classes]
 
 
@@ -43,18 +43,18 @@ def plan(
 ) -> Callable[..., tuple[Tensor, Gradients]]:
     """Return a function of x, the weight, target, bias and the loss's gradient (None for 1).
 
-    Each piece's logits become their gradient, and go into the other gradients before the next
-    piece is begun. With `defer`, the one piece is returned in place of the weight's gradient.
+    Each chunk's logits become their gradient, and go into the other gradients before the next
+    chunk is begun. With `defer`, the one chunk is returned in place of the weight's gradient.
     """
     (classes, hidden), rows = weight.shape, target.numel()
     for_x, for_weight, for_bias = wanted
     steps = routes.steps_for(x.device, classes, options)
-    pieces = tiles.pieces(rows, hidden, classes, x.element_size(), for_weight)
+    chunks = tiles.chunks(rows, hidden, classes, x.element_size(), for_weight)
     new_loss, new_records = routes.allocators(target, options)
     differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
     within, around = tiles.whole_vectors(classes, x.element_size())
     stride, work = row_stride(classes), []
-    for first, size in zip(accumulate(pieces.sizes, initial=0), pieces.sizes, strict=False):
+    for first, size in zip(accumulate(chunks.sizes, initial=0), chunks.sizes, strict=False):
         example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
         step = steps.both(example, first) if differentiate else steps.forward(example, first)
         new_logits = dispatch.empty((size, stride), x.dtype, x.device)
@@ -67,20 +67,20 @@ def plan(
     ) -> tuple[Tensor, Gradients]:
         matrix, weight, target = as_matrix(x), compact(weight), target.contiguous().view(-1)
         loss, kept = new_loss(), new_records()
-        grad_rows, weight_sum = [], _WeightGradient(pieces, target, classes)
+        grad_rows, weight_sum = [], _WeightGradient(chunks, target, classes)
         grad_weight = grad_bias = None
-        for piece, new_logits, step in work:
-            own, padded = compact(matrix[piece]), new_logits()
+        for chunk, new_logits, step in work:
+            own, padded = compact(matrix[chunk]), new_logits()
             logits = padded[:, :classes]
-            _project(own, weight, bias, target[piece], logits, within)
+            _project(own, weight, bias, target[chunk], logits, within)
             if not differentiate:
                 step(logits, target, None, kept, loss if unreduced else None)
             else:
-                if count and piece.start == 0:  # Only now, so that the GPU already has work.
+                if count and chunk.start == 0:  # Only now, so that the GPU already has work.
                     count(target, None, kept, None)
                 step(logits, target, kept, grad)
                 if for_x:
-                    grad_rows.append(_input_gradient(logits, weight, target[piece], within))
+                    grad_rows.append(_input_gradient(logits, weight, target[chunk], within))
                 if defer or (for_weight and around > classes):
                     padded[:, classes:] = 0
                 if defer:
@@ -90,7 +90,7 @@ def plan(
                 if for_bias:
                     part = logits.sum(0, dtype=torch.float32)
                     grad_bias = part if grad_bias is None else grad_bias.add_(part)
-            del logits, padded  # The next piece takes their memory.
+            del logits, padded  # The next chunk takes their memory.
         if reduce:
             reduce(target, None, kept, loss)
         if for_weight and not defer:
@@ -106,33 +106,33 @@ def plan(
 
 
 class _WeightGradient:
-    """A sum over pieces. In half precision each piece rounds it once more.
+    """A sum over chunks. In half precision each chunk rounds it once more.
 
     That shows in the rows of frequent labels, which are the largest and get a term from every
-    piece. So those rows are also added up in fp32, or all rows are where `pieces` says so.
+    chunk. So those rows are also added up in fp32, or all rows are where `chunks` says so.
     """
 
-    def __init__(self, pieces: tiles.Pieces, target: Tensor, classes: int) -> None:
-        self._pieces, self._target, self._classes = pieces, target, classes
+    def __init__(self, chunks: tiles.Chunks, target: Tensor, classes: int) -> None:
+        self._chunks, self._target, self._classes = chunks, target, classes
         self._total: Tensor | None = None
         self._frequent: tuple[Tensor, Tensor] | None = None
 
     def add(self, grad_logits: Tensor, x: Tensor) -> None:
         """`grad_logits` may have columns of padding."""
-        classes, wide_rows = self._classes, self._pieces.wide_rows
+        classes, wide_rows = self._classes, self._chunks.wide_rows
         if self._total is not None:
-            add_product(self._total, grad_logits.T, x)
+            add_gemm(self._total, grad_logits.T, x)
         elif wide_rows == classes:
             self._total = x.new_zeros((grad_logits.shape[1], x.shape[1]), dtype=torch.float32)
-            add_product(self._total, grad_logits.T, x)
+            add_gemm(self._total, grad_logits.T, x)
         else:
-            self._total = product(grad_logits.T, x)
+            self._total = gemm(grad_logits.T, x)
             if wide_rows:
                 labels = _most_frequent(self._target, classes, wide_rows)
                 self._frequent = labels, x.new_zeros((wide_rows, x.shape[1]), dtype=torch.float32)
         if self._frequent:
             labels, total = self._frequent
-            add_product(total, grad_logits.index_select(1, labels).T, x)
+            add_gemm(total, grad_logits.index_select(1, labels).T, x)
 
     def result(self) -> Tensor | None:
         if self._total is None:
@@ -152,7 +152,7 @@ def _most_frequent(target: Tensor, classes: int, count: int) -> Tensor:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None:
-        product(x, weight.T, out)
+        gemm(x, weight.T, out)
     else:
         torch.addmm(bias, x, weight.T, out=out)
 
@@ -174,16 +174,16 @@ def _project(
 
 def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor, within: int) -> Tensor:
     if within < len(weight):  # The few go first, so that the long sum is rounded only once.
-        total = product(grad_logits[:, within:], weight[within:])
-        add_product(total, grad_logits[:, :within], weight[:within])
+        total = gemm(grad_logits[:, within:], weight[within:])
+        add_gemm(total, grad_logits[:, :within], weight[:within])
         return total
     if weight.dtype != torch.float32:
-        return product(grad_logits, weight)
+        return gemm(grad_logits, weight)
     # The label's term is by far the largest. Inside the sum it would make every later addition
     # round at its size.
     columns = _columns(labels, len(weight))[:, None]
     largest = grad_logits.gather(1, columns)
-    others = product(grad_logits.scatter_(1, columns, 0), weight)
+    others = gemm(grad_logits.scatter_(1, columns, 0), weight)
     grad_logits.scatter_(1, columns, largest)
     return others.addcmul_(largest, weight[columns[:, 0]])
 

@@ -1,12 +1,12 @@
 """The cross-entropy kernels. `records.py` lays out what they keep for each row.
 
-The logits may be a piece of the batch, starting at row `first`. All else is of the whole batch.
+The logits may be a chunk of the batch, starting at row `first`. All else is of the whole batch.
 """
 
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs
+from ..runtime.pdl import gdc_wait
 from .formulas import (
     edges,
     gradient_terms,
@@ -63,12 +63,12 @@ def cross_entropy_fwd(
     EDGES: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program reads a row, unless it is ignored. `losses_ptr` is for unreduced losses."""
     place = locate(logits_ptr, tl.program_id(0).to(tl.int64), stride, CLASSES, VECTOR, EDGES)
     row = tl.program_id(0).to(tl.int64) + first
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     label = tl.load(target_ptr + row).to(tl.int64)
     loss = tl.zeros((), tl.float64)
     if label != ignore_index:
@@ -97,10 +97,10 @@ def cross_entropy_reduce(
     CLASSES: tl.constexpr,
     REDUCTION: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """One program counts the labels, and with a `loss_ptr` adds up the rows in a fixed order."""
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     weights, counts = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     losses, penalties = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
     for start in range(0, rows, BLOCK):
@@ -147,7 +147,7 @@ def cross_entropy_bwd(
     VECTOR: tl.constexpr,
     EDGES: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program writes a block of one row's gradient, which may go where its logits were.
 
@@ -160,7 +160,7 @@ def cross_entropy_bwd(
     place = locate(logits_ptr, row, stride, CLASSES, VECTOR, EDGES)
     out_ptr = locate(out_ptr, row, out_stride, CLASSES, VECTOR, EDGES)[0]
     offset = block * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     label = tl.load(target_ptr + row).to(tl.int64)
     record = _load_record(records_ptr, row)
     scales = _scales(records_ptr, grad_ptr, row, REDUCTION)
@@ -191,13 +191,13 @@ def cross_entropy_fwd_bwd(
     EDGES: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program replaces a row of logits by its gradient. L2 keeps the row between the passes."""
     BLOCKS: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     place = locate(logits_ptr, tl.program_id(0).to(tl.int64), stride, CLASSES, VECTOR, EDGES)
     row = tl.program_id(0).to(tl.int64) + first
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     label = tl.load(target_ptr + row).to(tl.int64)
     zero = tl.zeros((), tl.float64)
     record, counted = (zero, zero, zero, zero), label != ignore_index
@@ -216,9 +216,9 @@ def cross_entropy_fwd_bwd(
 
 
 @triton.jit
-def rescale_gradient(ptr, grad_ptr, expected_ptr, size, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def rescale_gradient(ptr, grad_ptr, expected_ptr, size, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """Multiply by `grad` over `expected`. Where they are equal, as is usual, nothing is read."""
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     grad = tl.load(grad_ptr)
     expected = 1.0 if expected_ptr is None else tl.load(expected_ptr)
     if grad != expected:

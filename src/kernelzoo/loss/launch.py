@@ -95,7 +95,7 @@ def rescale(device: Device, size: int) -> Step:
     """Of a dense gradient, the loss's gradient, and the one that it was computed for."""
     if not size:
         return _nothing
-    most = device.multiprocessors * tiles.RESCALE_PROGRAMS_PER_MULTIPROCESSOR
+    most = device.sm_count * tiles.RESCALE_PROGRAMS_PER_SM
     return Launch(
         kernels.rescale_gradient,
         (min(most, ceil_div(size, tiles.RESCALE_BLOCK)),),

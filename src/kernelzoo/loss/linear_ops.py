@@ -1,9 +1,9 @@
 """`linear_cross_entropy`, with its custom ops and autograd.
 
-The gradients are linear in the loss's own. So where that is one number, the forward pass computes
-them while it has each piece's logits, and the backward pass only scales them. A batch of one
-piece keeps its logits' gradient instead of the weight's. With a gradient for each row, or in fp16,
-the backward pass computes the logits again, which is a fourth matrix product.
+The gradients are linear in the loss's own gradient. So where that is one number, the forward pass
+computes them early, while it has each chunk's logits, and the backward pass only scales them. A
+batch of one chunk keeps its logits' gradient instead of the weight's. With a gradient for each row,
+or in fp16, the backward pass computes the logits again, which is a fourth GEMM.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    """Return `cross_entropy(F.linear(x, weight, bias), target, ...)`, a piece of x at a time.
+    """Return `cross_entropy(F.linear(x, weight, bias), target, ...)`, a chunk of x at a time.
 
     x, `weight` and `bias` share a dtype, except under autocast, which casts them as it does for a
     linear layer.
@@ -137,14 +137,14 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
             found[1] = head.deferred_gradient(found[1], x, weight)
     else:
         found = _backward(x, weight, target, bias, grad, wanted, *ctx.options)
-    return found[0], found[1], None, found[2]
+    return found[0], found[1], None, found[2] if for_bias else None
 
 
 def _scaled(gradient: Tensor, grad: Tensor, expected: Tensor | None, overwrite: bool) -> Tensor:
     scales = (grad,) if expected is None else (grad, expected)
     if overwrite:
         return _rescale.run((gradient.contiguous(), *scales))
-    if is_eager(gradient, *scales):
+    if is_eager((gradient, *scales)):
         return _rescale.run((gradient.clone(memory_format=torch.contiguous_format), *scales))
     return portable.rescaled(gradient, grad, expected)
 

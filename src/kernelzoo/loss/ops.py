@@ -36,20 +36,33 @@ def cross_entropy(
         checks.flag("inplace_backward", inplace_backward)
     if weight is not None and records_gradient(weight):
         raise ValueError("weight requires grad; expected constant class weights (detach it)")
-    options = ignore_index, reduction, label_smoothing, softcap, z_loss
-    result: Tensor = _cross_entropy(logits, target, weight, *options, inplace=inplace_backward)
+    result: Tensor = _cross_entropy(
+        logits,
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        softcap,
+        z_loss,
+        inplace=inplace_backward,
+    )
     return result
 
 
 @Planned
-def _forward(tensors: tuple[Tensor, ...], *given: Any) -> Callable[..., tuple[Tensor, Tensor]]:
+def _forward(
+    tensors: tuple[Tensor, ...], given: tuple[Any, ...]
+) -> Callable[..., tuple[Tensor, Tensor]]:
     (logits, target, *weight), options = tensors, Options(*given)
     check_logits(logits, target, weight[0] if weight else None, options)
     return routes.forward(logits, target, options)
 
 
 @Planned
-def _backward(tensors: tuple[Tensor, ...], overwrite: bool, *given: Any) -> Callable[..., Tensor]:
+def _backward(
+    tensors: tuple[Tensor, ...], overwrite: bool, given: tuple[Any, ...]
+) -> Callable[..., Tensor]:
     (logits, target, kept, grad, *weight), options = tensors, Options(*given)
     check_logits(logits, target, weight[0] if weight else None, options)
     checks.typed_tensors(
@@ -76,13 +89,13 @@ def _fake(
 def _save(
     ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor], inplace: bool = False
 ) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.save_for_backward(inputs[0], inputs[1], inputs[2], output[1])
     ctx.options, ctx.inplace = inputs[3:], inplace
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     saved, may_overwrite = take_saved(ctx, grad)
-    return (_gradient(*saved, grad, *ctx.options, overwrite=ctx.inplace and may_overwrite),)
+    return (_gradient(*saved, grad, *ctx.options, ctx.inplace and may_overwrite),)
 
 
 def _with_every_record_defined(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -96,7 +109,7 @@ def _loss_and_records(
     logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
     tensors = (logits, target) if weight is None else (logits, target, weight)
-    return _forward.run(tensors, *options)
+    return _forward.run(tensors, options)
 
 
 _cross_entropy = differentiable_op(
@@ -118,7 +131,14 @@ _cross_entropy = differentiable_op(
     f" Tensor grad, {OPTIONS_SCHEMA}) -> Tensor",
     fake=lambda logits, *_: logits.new_empty(logits.shape),
 )
-def _gradient(*arguments: Any, overwrite: bool = False) -> Tensor:
-    logits, target, weight, kept, grad = arguments[:5]
+def _gradient(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    kept: Tensor,
+    grad: Tensor,
+    *options: Any,
+    overwrite: bool = False,
+) -> Tensor:
     tensors = (logits, target, kept, grad) + (() if weight is None else (weight,))
-    return _backward.run(tensors, overwrite, *arguments[5:])
+    return _backward.run(tensors, overwrite, options)

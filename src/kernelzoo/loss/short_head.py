@@ -35,7 +35,7 @@ def plan(
     count = steps.reduce(rows) if differentiate and options.reduction == "mean" else None
     reduce = None if unreduced else steps.reduce(rows)
     sizes = {"CLASSES": classes, "HIDDEN": hidden, "STRIDE": stride, "ROWS": tiles.SHORT_ROWS}
-    block, depth = tiles.SHORT_LOGITS
+    block, k = tiles.SHORT_LOGITS
     project = Launch(
         short_kernels.head_logits,
         (stride // block,),
@@ -43,7 +43,7 @@ def plan(
         warps=4,
         rows=rows,
         BLOCK=block,
-        STEP=depth,
+        BLOCK_K=k,
         **sizes,
     ).run
     input_gradient = _input_gradient(device, x, rows, sizes)
@@ -73,29 +73,29 @@ def plan(
 def _input_gradient(
     device: Device, x: Tensor, rows: int, sizes: dict[str, int]
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    hidden, (block, depth) = x.shape[-1], tiles.SHORT_GRADIENT
-    shares, blocks = tiles.short_shares(device, hidden), ceil_div(hidden, block)
-    new_shares = dispatch.empty((rows, shares, hidden), torch.float32, x.device)
+    hidden, (block, k) = x.shape[-1], tiles.SHORT_GRADIENT
+    split_k, blocks = tiles.short_split_k(device, hidden), ceil_div(hidden, block)
+    new_partials = dispatch.empty((rows, split_k, hidden), torch.float32, x.device)
     new_gradient = dispatch.empty(tuple(x.shape), x.dtype, x.device)
-    both = {"warps": 4, "HIDDEN": hidden, "SHARES": shares, "BLOCK": block}
+    both = {"warps": 4, "HIDDEN": hidden, "SPLIT_K": split_k, "BLOCK": block}
     multiply = Launch(
         short_kernels.head_input_shares,
-        (blocks, shares),
+        (blocks, split_k),
         device,
         rows=rows,
-        STEP=depth,
+        BLOCK_K=k,
         **sizes | both,
     )
     add_up = Launch(
         short_kernels.head_input_gradient,
         (blocks, rows),
         device,
-        MOST_SHARES=power_of_two(shares),
+        MOST_SPLITS=power_of_two(split_k),
         **both,
     )
 
     def run(grad_logits: Tensor, weight: Tensor) -> Tensor:
-        parts = new_shares()
+        parts = new_partials()
         multiply.run(grad_logits, weight, parts)
         gradient: Tensor = new_gradient()
         add_up.run(parts, gradient)

@@ -7,23 +7,23 @@ from ..runtime.sizes import ceil_div, power_of_two
 
 VECTOR_BYTES = 16
 REDUCE_BLOCK, REDUCE_WARPS = 4096, 16
-RESCALE_BLOCK, RESCALE_WARPS, RESCALE_PROGRAMS_PER_MULTIPROCESSOR = 8192, 8, 8
+RESCALE_BLOCK, RESCALE_WARPS, RESCALE_PROGRAMS_PER_SM = 8192, 8, 8
 
-# Each piece of a batch rounds the weight's gradient once more, outside the rows kept in fp32.
+# Each chunk of a batch rounds the weight's gradient once more, outside the rows kept in fp32.
 _MOST_ROUNDINGS = 5
 _FREQUENT_LABELS = 256
-# With fewer rows, adding a piece to the weight's gradient is bound by memory.
-_LEAST_PIECE_ROWS = 1024
-_SMALL_PIECE_BYTES = 64 << 20
-# The product for x's gradient has few, long tiles. At 1,664 or 1,792 rows its last wave is so
+# With fewer rows, adding a chunk to the weight's gradient is bound by memory.
+_LEAST_CHUNK_ROWS = 1024
+_SMALL_CHUNK_BYTES = 64 << 20
+# The GEMM for x's gradient has few, long tiles. At 1,664 or 1,792 rows its last wave is so
 # empty that the whole op takes a tenth longer.
-_PIECE_UNIT = 512
+_CHUNK_UNIT = 512
 _LEAST_SPLIT_CLASSES = 1024
 
 SHORT_ROWS = 16
 SHORT_LOGITS, SHORT_GRADIENT = (32, 256), (128, 64)
-"""Of a short batch's two products: the columns that a program writes, and the depth of a step."""
-_SHORT_PROGRAMS_PER_MULTIPROCESSOR, _MOST_SHARES = 4, 64
+"""Of a short batch's two GEMMs: the columns that a program writes, and K of a step."""
+_SHORT_PROGRAMS_PER_SM, _MOST_SPLITS = 4, 64
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _tile(classes: int, vector: int, most_warps: int, steps: int) -> Tile:
 
 
 def forward(device: Device, rows: int, classes: int, vector: int) -> Tile:
-    if rows <= device.multiprocessors:
+    if rows <= device.sm_count:
         return _tile(classes, vector, 32, 1)
     return _tile(classes, vector, 16, 4)
 
@@ -53,12 +53,12 @@ def backward(classes: int, vector: int) -> Tile:
 
 
 def both(classes: int, vector: int) -> Tile:
-    """A long row gets a whole multiprocessor, so that the rows in work fit in L2."""
+    """A long row gets a whole SM, so that the rows in work fit in L2."""
     return _tile(classes, vector, 32, 4)
 
 
 def whole_vectors(classes: int, itemsize: int) -> tuple[int, int]:
-    """Return the nearest numbers of classes, below and above, that a large head's products take.
+    """Return the nearest numbers of classes, below and above, that a large head's GEMMs take.
 
     In half precision cuBLAS is about five times as slow unless they fill whole vectors.
     """
@@ -69,7 +69,7 @@ def whole_vectors(classes: int, itemsize: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Chunks:
     """How a batch goes through the head."""
 
     sizes: list[int]
@@ -77,17 +77,17 @@ class Pieces:
     """How many rows of the weight's gradient need a sum in fp32, beside or in place of its own."""
 
 
-def piece_rows(hidden: int, classes: int, itemsize: int) -> int:
-    """A piece's logits take about 3/8 of the weight's memory, if that leaves them enough rows."""
-    small = _SMALL_PIECE_BYTES // max(classes * itemsize, 1)
-    return max(_LEAST_PIECE_ROWS, hidden * 3 // 8, small) // _PIECE_UNIT * _PIECE_UNIT
+def chunk_rows(hidden: int, classes: int, itemsize: int) -> int:
+    """A chunk's logits take about 3/8 of the weight's memory, if that leaves them enough rows."""
+    small = _SMALL_CHUNK_BYTES // max(classes * itemsize, 1)
+    return max(_LEAST_CHUNK_ROWS, hidden * 3 // 8, small) // _CHUNK_UNIT * _CHUNK_UNIT
 
 
-def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Pieces:
-    most = piece_rows(hidden, classes, itemsize)
+def chunks(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: bool) -> Chunks:
+    most = chunk_rows(hidden, classes, itemsize)
     count, wide_rows = ceil_div(rows, most), 0
     if weight_grad and itemsize < 4 and count > 1:
-        small = 4 * classes * hidden <= _SMALL_PIECE_BYTES
+        small = 4 * classes * hidden <= _SMALL_CHUNK_BYTES
         # An fp32 sum of it all takes as much memory as the logits of 2 * hidden rows.
         if small or rows > _MOST_ROUNDINGS * (most + 2 * hidden):
             wide_rows = classes
@@ -96,9 +96,9 @@ def pieces(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: boo
     # The larger ones go first, when the least of x's gradient exists.
     sizes = []
     for left in range(count, 0, -1):
-        sizes.append(min(rows, ceil_div(rows, left * _PIECE_UNIT) * _PIECE_UNIT))
+        sizes.append(min(rows, ceil_div(rows, left * _CHUNK_UNIT) * _CHUNK_UNIT))
         rows -= sizes[-1]
-    return Pieces(sizes, wide_rows)
+    return Chunks(sizes, wide_rows)
 
 
 def is_short(rows: int, hidden: int, classes: int, itemsize: int) -> bool:
@@ -109,7 +109,7 @@ def is_short(rows: int, hidden: int, classes: int, itemsize: int) -> bool:
     )
 
 
-def short_shares(device: Device, hidden: int) -> int:
+def short_split_k(device: Device, hidden: int) -> int:
     """Split the classes so that the programs for x's gradient fill one wave."""
-    programs = _SHORT_PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors
-    return max(1, min(_MOST_SHARES, programs // ceil_div(hidden, SHORT_GRADIENT[0])))
+    programs = _SHORT_PROGRAMS_PER_SM * device.sm_count
+    return max(1, min(_MOST_SPLITS, programs // ceil_div(hidden, SHORT_GRADIENT[0])))

@@ -29,14 +29,14 @@ def _normal_cdf(gate):
     else:
         # A minimax fit of the tail's log2, in under half the instructions of erf. Its relative
         # error is 6e-6 up to 3 and 4e-5 up to 5.5, and it keeps falling beyond.
-        size = tl.abs(gate)
-        fit = size * -1.38084056e-06 + 5.38116874e-05
-        fit = fit * size - 8.78842955e-04
-        fit = fit * size + 8.34043976e-03
-        fit = fit * size - 5.36851995e-02
-        fit = fit * size - 0.458679020
-        fit = fit * size - 1.15118515
-        tail = tl.exp2(fit * size - 1.0)
+        magnitude = tl.abs(gate)
+        fit = magnitude * -1.38084056e-06 + 5.38116874e-05
+        fit = fit * magnitude - 8.78842955e-04
+        fit = fit * magnitude + 8.34043976e-03
+        fit = fit * magnitude - 5.36851995e-02
+        fit = fit * magnitude - 0.458679020
+        fit = fit * magnitude - 1.15118515
+        tail = tl.exp2(fit * magnitude - 1.0)
         return tl.where(gate < 0, tail, 1.0 - tail)
 
 

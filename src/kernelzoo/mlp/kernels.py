@@ -1,14 +1,14 @@
 """Plain Triton kernels of the gated MLP, for every supported GPU.
 
-The two products are for few tokens. Their sizes and strides are multiples of 8, and PREFETCH asks
-for a program's weights while the kernel before it is still running.
+The two GEMMs are for few tokens. Their sizes and strides are multiples of 8. With PREFETCH, a
+program prefetches its weights into L2 while the kernel before it is still running.
 """
 
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs, prefetch_rows
-from ..runtime.rows import column_indices, load_step, row_indices, tile_mask, tile_pointers
+from ..runtime.pdl import gdc_wait, prefetch_rows
+from ..runtime.rows import column_indices, load_k_step, row_indices, tile_mask, tile_pointers
 from .activations import gated, gated_gradients, widen
 
 
@@ -35,10 +35,10 @@ def gated_fwd(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     row, column, mask = _elementwise_tile(rows, WIDTH, ALIGN, ROWS, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     gate = tl.load(tile_pointers(gate_ptr, row, gate_stride, column, ALIGN), mask, 0.0)
     up = tl.load(tile_pointers(up_ptr, row, up_stride, column, ALIGN), mask, 0.0)
     hidden = gated(widen(gate), up, ACTIVATION)
@@ -62,10 +62,10 @@ def gated_bwd(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     row, column, mask = _elementwise_tile(rows, WIDTH, ALIGN, ROWS, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     grad = tl.load(tile_pointers(grad_ptr, row, grad_stride, column, ALIGN), mask, 0.0)
     gate = tl.load(tile_pointers(gate_ptr, row, gate_stride, column, ALIGN), mask, 0.0)
     up = tl.load(tile_pointers(up_ptr, row, up_stride, column, ALIGN), mask, 0.0)
@@ -88,14 +88,14 @@ def _columns_to_prefetch(first_row, first_column, WIDTH: tl.constexpr, COLUMNS: 
 
 
 @triton.jit
-def _operand(ptr, stride, index, count, STEP: tl.constexpr, SPLIT: tl.constexpr = 1):
-    """Return the pointers, depths and row mask of an operand's first step."""
-    depth = tl.arange(0, STEP)[None, :]
+def _operand(ptr, stride, index, count, BLOCK_K: tl.constexpr, SPLIT_K: tl.constexpr = 1):
+    """Return the pointers, K indices and row mask of an operand's first K step."""
+    k = tl.arange(0, BLOCK_K)[None, :]
     index = index[:, None]
-    if SPLIT > 1:
-        depth = tl.arange(0, SPLIT)[:, None, None] * STEP + depth[None, :, :]
+    if SPLIT_K > 1:
+        k = tl.arange(0, SPLIT_K)[:, None, None] * BLOCK_K + k[None, :, :]
         index = index[None, :, :]
-    return tile_pointers(ptr, index, stride, depth, 8), depth, index < count
+    return tile_pointers(ptr, index, stride, k, 8), k, index < count
 
 
 @triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
@@ -111,36 +111,36 @@ def gated_projection_fwd(
     gate_stride,
     up_stride,
     ACTIVATION: tl.constexpr,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Both projections, rounded as linear layers would round them, and the activation.
 
     A program takes any number of COLUMNS, in a tile of BLOCK.
     """
     first_row, first_column = _corner(rows, ROWS, COLUMNS)
-    if OVERLAP and PREFETCH:
+    if PDL and PREFETCH:
         count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
-        prefetch_rows(gate_weight_ptr + first_column * gate_stride, gate_stride, count, DEPTH)
-        prefetch_rows(up_weight_ptr + first_column * up_stride, up_stride, count, DEPTH)
+        prefetch_rows(gate_weight_ptr + first_column * gate_stride, gate_stride, count, K)
+        prefetch_rows(up_weight_ptr + first_column * up_stride, up_stride, count, K)
     row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, BLOCK)
     end = WIDTH if COLUMNS == BLOCK else tl.minimum(first_column + COLUMNS, WIDTH)
-    xs = _operand(x_ptr, x_stride, row, rows, STEP)
-    gate_weights = _operand(gate_weight_ptr, gate_stride, column, end, STEP)
-    up_weights = _operand(up_weight_ptr, up_stride, column, end, STEP)
+    xs = _operand(x_ptr, x_stride, row, rows, BLOCK_K)
+    gate_weights = _operand(gate_weight_ptr, gate_stride, column, end, BLOCK_K)
+    up_weights = _operand(up_weight_ptr, up_stride, column, end, BLOCK_K)
     gate, up = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
-    await_inputs(OVERLAP)
-    for start in tl.range(0, DEPTH, STEP, num_stages=STAGES):
-        x = load_step(xs, start, DEPTH, STEP)
-        gate = tl.dot(x, load_step(gate_weights, start, DEPTH, STEP).T, gate)
-        up = tl.dot(x, load_step(up_weights, start, DEPTH, STEP).T, up)
+    gdc_wait(PDL)
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        x = load_k_step(xs, start, K, BLOCK_K)
+        gate = tl.dot(x, load_k_step(gate_weights, start, K, BLOCK_K).T, gate)
+        up = tl.dot(x, load_k_step(up_weights, start, K, BLOCK_K).T, up)
     gate, up = gate.to(hidden_ptr.dtype.element_ty), up.to(hidden_ptr.dtype.element_ty)
     row, column = row[:, None], column[None, :]
     mask = (row < rows) & (column < end)
@@ -157,32 +157,32 @@ def down_projection_fwd(
     out_ptr,
     rows,
     weight_stride,
-    DEPTH: tl.constexpr,
+    K: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    SPLIT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """A plain product. Unlike cuBLAS's, it can start while the hidden values are being made.
+    """A plain GEMM. Unlike cuBLAS's it uses PDL, so it starts before the hidden values are ready.
 
-    Its tile is too small to share out among warps, so they SPLIT the depth, as a batch.
+    Its tile is too small to divide among warps, so they use split-K, written as a batched `tl.dot`.
     """
     first_row, first_column = _corner(rows, ROWS, COLUMNS)
-    if OVERLAP and PREFETCH:
+    if PDL and PREFETCH:
         count = _columns_to_prefetch(first_row, first_column, WIDTH, COLUMNS)
-        prefetch_rows(weight_ptr + first_column * weight_stride, weight_stride, count, DEPTH)
+        prefetch_rows(weight_ptr + first_column * weight_stride, weight_stride, count, K)
     row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-    hiddens = _operand(hidden_ptr, DEPTH, row, rows, STEP, SPLIT)
-    weights = _operand(weight_ptr, weight_stride, column, WIDTH, STEP, SPLIT)
-    out = tl.zeros((SPLIT, ROWS, COLUMNS), tl.float32)
-    await_inputs(OVERLAP)
-    for start in tl.range(0, DEPTH, SPLIT * STEP, num_stages=STAGES):
-        hidden = load_step(hiddens, start, DEPTH, SPLIT * STEP)
-        weight = load_step(weights, start, DEPTH, SPLIT * STEP)
+    hiddens = _operand(hidden_ptr, K, row, rows, BLOCK_K, SPLIT_K)
+    weights = _operand(weight_ptr, weight_stride, column, WIDTH, BLOCK_K, SPLIT_K)
+    out = tl.zeros((SPLIT_K, ROWS, COLUMNS), tl.float32)
+    gdc_wait(PDL)
+    for start in tl.range(0, K, SPLIT_K * BLOCK_K, num_stages=STAGES):
+        hidden = load_k_step(hiddens, start, K, SPLIT_K * BLOCK_K)
+        weight = load_k_step(weights, start, K, SPLIT_K * BLOCK_K)
         out = tl.dot(hidden, tl.permute(weight, (0, 2, 1)), out)
     row, column = row[:, None], column[None, :]
     mask = (row < rows) & (column < WIDTH)

@@ -1,9 +1,7 @@
 """Bound launches of the gated MLP's kernels.
 
 Each function takes example tensors, and returns a function that fills the outputs of calls like
-that one. For a product it returns None where the rules leave it to cuBLAS.
-
-Gluon is experimental, so `hopper_launch` is imported only once a rule has chosen its kernels.
+that one. For a GEMM it returns None where cuBLAS is to run instead.
 """
 
 from collections.abc import Callable
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import layout
+from ..runtime.architectures import specialized
 from ..runtime.device import Device
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div, power_of_two
@@ -64,15 +63,12 @@ def projection(
     if not (strides := _operand_strides(x, gate_weight, up_weight)):
         return None
     x_stride, gate_stride, up_stride = strides
-    width, depth = gate_weight.shape
+    width, k = gate_weight.shape
     rows = layout.row_count(x)
-    tile = tiles.projection(device, rows, depth, width)
-    if tile is None:
-        return None
-    if isinstance(tile, tiles.Persistent):
-        from . import hopper_launch
-
-        return hopper_launch.projection(device, tile, x, gate_weight, up_weight, name, keep)
+    if rows > tiles.DECODE_ROWS:
+        own = specialized(device, __package__)
+        return own.projection(device, x, gate_weight, up_weight, name, keep) if own else None
+    tile = tiles.projection(device, rows, k, width)
     return _decode(
         kernels.gated_projection_fwd,
         device,
@@ -92,23 +88,21 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
     """Takes the dense hidden values, the weight and the output."""
     if not (strides := _operand_strides(hidden, weight)):
         return None
-    width, depth = weight.shape
-    if not (tile := tiles.down(device, layout.row_count(hidden), depth, width)):
+    width, k = weight.shape
+    if not (tile := tiles.down(device, layout.row_count(hidden), k, width)):
         return None
     kernel = kernels.down_projection_fwd
-    return _decode(kernel, device, tile, hidden, width, weight_stride=strides[1], SPLIT=tile.split)
+    return _decode(
+        kernel, device, tile, hidden, width, weight_stride=strides[1], SPLIT_K=tile.split_k
+    )
 
 
 def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
     """Takes the output's gradient, the down weight, the two projections and their gradients."""
-    if not _operand_strides(grad, weight):
+    if layout.row_count(grad) <= tiles.DECODE_ROWS or not _operand_strides(grad, weight):
         return None
-    depth, width = weight.shape
-    if not (tile := tiles.projection_backward(device, layout.row_count(grad), depth, width)):
-        return None
-    from . import hopper_launch
-
-    return hopper_launch.projection_backward(device, tile, grad, weight, name)
+    own = specialized(device, __package__)
+    return own.projection_backward(device, grad, weight, name) if own else None
 
 
 def _operand_strides(*operands: Tensor) -> list[int] | None:
@@ -127,7 +121,7 @@ def _operand_strides(*operands: Tensor) -> list[int] | None:
 def _decode(
     kernel: object, device: Device, tile: tiles.Decode, x: Tensor, width: int, **arguments: object
 ) -> Fill:
-    depth = x.shape[-1]
+    k = x.shape[-1]
     rows = layout.row_count(x)
     return Launch(
         kernel,
@@ -135,11 +129,11 @@ def _decode(
         device,
         warps=tile.warps,
         rows=rows,
-        DEPTH=depth,
+        K=k,
         WIDTH=width,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        STEP=tile.step,
+        BLOCK_K=tile.block_k,
         STAGES=tile.stages,
         PREFETCH=tile.prefetch,
         **arguments,

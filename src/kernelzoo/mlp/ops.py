@@ -29,18 +29,20 @@ def gated_mlp(
     `activation` is "gelu_tanh", "gelu" or "silu". The four tensors share a dtype, except under
     autocast, which casts them as it does for a linear layer.
     """
-    tensors: tuple[Tensor, ...] = (x, gate_weight, up_weight, down_weight)
     if may_autocast():
         checks.float_tensors(
             x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight
         )
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            tensors = tuple(t.to(torch.get_autocast_dtype(x.device.type)) for t in tensors)
-    keep_hidden, keep_projected = (
-        records_gradient(down_weight),
-        records_gradient(x, gate_weight, up_weight),
+            dtype = torch.get_autocast_dtype(x.device.type)
+            x, gate_weight, up_weight, down_weight = (
+                t.to(dtype) for t in (x, gate_weight, up_weight, down_weight)
+            )
+    keep_hidden = records_gradient(down_weight)
+    keep_projected = records_gradient(x, gate_weight, up_weight)
+    result: Tensor = _gated_mlp(
+        x, gate_weight, up_weight, down_weight, activation, keep_hidden, keep_projected
     )
-    result: Tensor = _gated_mlp(*tensors, activation, keep_hidden, keep_projected)
     return result
 
 
@@ -136,9 +138,17 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     backward=_gradients,
     saved_outputs=True,
 )
-def _gated_mlp(*arguments: Any) -> routes.Forward:
+def _gated_mlp(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: str,
+    keep_hidden: bool,
+    keep_projected: bool,
+) -> routes.Forward:
     """Return the output, and the hidden values and both projections if they are to be kept."""
-    return _forward.run(arguments[:4], *arguments[4:])
+    return _forward.run((x, gate, up, down), activation, keep_hidden, keep_projected)
 
 
 @backward_op(
@@ -154,10 +164,10 @@ def _backward_down(grad: Tensor, hidden: Tensor, *sources: Tensor) -> Tensor:
 def _fake_gradients(
     tensors: Sequence[Tensor], activation: str, for_x: bool, for_weights: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    x, (width, depth) = tensors[1], tensors[2].shape
+    x, (width, k) = tensors[1], tensors[2].shape
     return (
         x.new_empty(x.shape) if for_x else None,
-        x.new_empty((2 * width, depth)) if for_weights else None,
+        x.new_empty((2 * width, k)) if for_weights else None,
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import layout
-from ..runtime.blas import as_matrix, compact, product
+from ..runtime.blas import as_matrix, compact, gemm
 from ..runtime.device import Device
 from . import launch, portable, tiles
 from .launch import Fill
@@ -46,7 +46,7 @@ def forward(
     rows, (out_width, width) = layout.row_count(x), weights[2].shape
     out_shape = (*x.shape[:-1], out_width)
     keeps = keep_hidden or keep_projected
-    sizes = tiles.pieces(device, rows, width) if device and not keeps else [rows]
+    sizes = tiles.chunks(device, rows, width) if device and not keeps else [rows]
     steps = {size: _steps(device, x, size, weights, name, keep_projected) for size in set(sizes)}
 
     def run_whole(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
@@ -58,7 +58,7 @@ def forward(
         project_down(hidden, down, out)
         return out, hidden if keep_hidden else None, projected
 
-    def run_pieces(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
+    def run_chunks(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
         buffer, out = x.new_empty((max(sizes), width)), x.new_empty(out_shape)
         sources, targets = (
             as_matrix(x).split_with_sizes(sizes),
@@ -71,7 +71,7 @@ def forward(
             project_down(hidden, down, target)
         return out, None, None
 
-    return layout.with_dense_rows(run_whole if len(sizes) == 1 else run_pieces, x)
+    return layout.with_dense_rows(run_whole if len(sizes) == 1 else run_chunks, x)
 
 
 def _steps(
@@ -93,13 +93,13 @@ def _steps(
             fused(x, gate_weight, up_weight, hidden, *kept)
         else:
             x, (gate, up) = as_matrix(x), kept or (hidden, None)
-            activate(product(x, gate_weight.T, gate), product(x, up_weight.T, up), hidden)
+            activate(gemm(x, gate_weight.T, gate), gemm(x, up_weight.T, up), hidden)
 
     def project_down(hidden: Tensor, down_weight: Tensor, out: Tensor) -> None:
         if fused_down and _aligned(down_weight):
             fused_down(hidden, down_weight, out)
         else:
-            product(hidden, down_weight.T, as_matrix(out))
+            gemm(hidden, down_weight.T, as_matrix(out))
 
     return project, project_down
 
@@ -121,7 +121,7 @@ def projected_gradient(
         if fused and _aligned(grad, down_weight, projected):
             fused(grad, down_weight, *halves, *results)
         else:
-            differentiate(product(as_matrix(grad), down_weight), *halves, *results)
+            differentiate(gemm(as_matrix(grad), down_weight), *halves, *results)
         return result
 
     return layout.with_dense_rows(run, grad)
@@ -132,16 +132,16 @@ def input_gradient(
 ) -> Tensor:
     grad_gate, grad_up = _halves(grad_projected)
     grad_x = x.new_empty(x.shape)
-    total = product(grad_gate, gate_weight, as_matrix(grad_x))
+    total = gemm(grad_gate, gate_weight, as_matrix(grad_x))
     if x.dtype == torch.float32:  # One long sum would double the error that fp32 can show.
-        total.add_(product(grad_up, up_weight))
+        total.add_(gemm(grad_up, up_weight))
     else:
         total.addmm_(grad_up, compact(up_weight))
     return grad_x
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
-    return product(as_matrix(grad).T, as_matrix(inputs))
+    return gemm(as_matrix(grad).T, as_matrix(inputs))
 
 
 def _halves(projected: Tensor) -> tuple[Tensor, ...]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..fp8.arguments import FP8
+from ..fp8.quantize_launch import Quantize
 from ..mlp.activation_ops import ACTIVATIONS
 from ..runtime import checks
 from ..runtime.device import describe
 from ..runtime.sizes import ceil_div
 from .formats import GROUP, Tokens, Weights
-from .launch import Quantize
 
 _DEFAULT_CHUNK = 32768
 # Kernels count a chunk's slots in int32.

@@ -1,12 +1,15 @@
 """Device functions for the table of tiles, shared by Triton and Gluon kernels.
 
-A slot is one token's choice of one expert. Routing gives each slot that has a local expert a row,
-with each expert's rows side by side, and cuts those into tiles. The int32 table has a header, and
-then an entry for each tile. A TILE has `rows` rows, but an expert's last may take `spare` more.
+A slot is one token's choice of one expert. Routing gives a row to each slot that has a local
+expert, with each expert's rows side by side, and cuts those rows into tiles. A TILE has `rows`
+rows, but an expert's last tile may take `spare` more.
 
-Up to BAND tiles of one expert form a band. Work runs down a band before it moves to the next
-columns, so that the programs in flight share their operands in L2. An entry is the expert, the
-band's first row and number of rows, and the tile's place in the band.
+Up to GROUP_M tiles of one expert form a band. Work runs down a band before it moves to the next
+columns, so that the programs in flight share their operands in L2.
+
+The int32 table has a header, and then an entry for each tile: the expert, the band's first row and
+number of rows, and the tile's place in the band. The header counts the rows and tiles, and holds
+the two counters from which persistent kernels schedule their tiles.
 """
 
 import triton
@@ -14,17 +17,17 @@ import triton.language as tl
 
 ROW_COUNT = tl.constexpr(0)
 TILE_COUNT = tl.constexpr(1)
-UP_TICKETS = tl.constexpr(2)
-DOWN_TICKETS = tl.constexpr(3)
+UP_TILE_COUNTER = tl.constexpr(2)
+DOWN_TILE_COUNTER = tl.constexpr(3)
 HEADER = tl.constexpr(4)
 ENTRY = tl.constexpr(4)
-BAND = tl.constexpr(16)
+GROUP_M = tl.constexpr(16)
 SCALE_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
-def fresh(pointers):
-    """Load past L1, which is not known to be fresh before `await_inputs`."""
+def load_cg(pointers):
+    """Load past L1, which is not known to be fresh before `gdc_wait`."""
     return tl.load(pointers, cache_modifier=".cg")
 
 
@@ -58,12 +61,12 @@ def _taken(left, MOST: tl.constexpr, TILE: tl.constexpr):
 @triton.jit
 def write_entries(table_ptr, first_tile, tile, expert, first_row, count, mask, TILE: tl.constexpr):
     """Enter an expert's `tile`, given where its tiles and its `count` rows start."""
-    above = tile // BAND * (BAND * TILE.rows)
+    above = tile // GROUP_M * (GROUP_M * TILE.rows)
     entry = table_ptr + HEADER + ENTRY * (first_tile + tile)
     tl.store(entry, expert, mask)
     tl.store(entry + 1, first_row + above, mask)
-    tl.store(entry + 2, _taken(count - above, BAND * TILE.rows, TILE), mask)
-    tl.store(entry + 3, tile % BAND, mask)
+    tl.store(entry + 2, _taken(count - above, GROUP_M * TILE.rows, TILE), mask)
+    tl.store(entry + 3, tile % GROUP_M, mask)
 
 
 @triton.jit
@@ -84,12 +87,12 @@ def locate(table_ptr, work, tiles, ACROSS: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def weight_scale_pointers(ptr, expert, row, PRODUCT: tl.constexpr):
-    """Point to the scales of these rows of an expert's weights, at the start of the depth."""
-    if PRODUCT.blocks:
+def weight_scale_pointers(ptr, expert, row, GEMM: tl.constexpr):
+    """Point to the scales of these rows of an expert's weights, at the start of K."""
+    if GEMM.blocks:
         row = row // SCALE_BLOCK
     return (
         ptr
-        + expert.to(tl.int64) * PRODUCT.expert_scale_stride
-        + row.to(tl.int64) * PRODUCT.row_scale_stride
+        + expert.to(tl.int64) * GEMM.expert_scale_stride
+        + row.to(tl.int64) * GEMM.row_scale_stride
     )

@@ -1,6 +1,6 @@
 """The experts' projections in plain Triton, for any size, dtype, layout and GPU.
 
-Weights are the products' left operand. On Hopper that one must have 64 rows, and an expert may
+Weights are the GEMMs' left operand. On Hopper that one must have 64 rows, and an expert may
 have only one token. `formulas` explains slots, rows and the table.
 """
 
@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from ..mlp.activations import gated, widen
-from ..runtime.overlap import await_inputs, prefetch_lines
+from ..runtime.pdl import gdc_wait, prefetch_lines
 from .formulas import (
     ROW_COUNT,
     SCALE_BLOCK,
     TILE_COUNT,
-    fresh,
+    load_cg,
     local_experts,
     locate,
     weight_scale_pointers,
@@ -21,13 +21,13 @@ from .formulas import (
 
 
 @triton.jit
-def _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, ROWS: tl.constexpr):
+def _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, ROWS: tl.constexpr):
     """Route slots that all fit in one tile. An expert's work falls to the programs of its first.
 
     Returns what `_look_up` does, and the slot's row and the number of rows for others to record.
     """
     own, slot = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)
-    experts = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, PRODUCT.experts)
+    experts = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, GEMM.experts)
     expert = tl.sum(tl.where(slot == own, experts, 0))
     member = experts == expert
     first = tl.sum(((experts >= 0) & (experts < expert)).to(tl.int32))
@@ -40,62 +40,61 @@ def _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, ROWS: tl.const
 @triton.jit
 def _look_up(table_ptr, ACROSS: tl.constexpr, TILE: tl.constexpr):
     """Return whether there is work, its expert and column tile, its rows, and which exist."""
-    tiles = fresh(table_ptr + TILE_COUNT)
+    tiles = load_cg(table_ptr + TILE_COUNT)
     expert, first, count, across = locate(table_ptr, tl.program_id(0), tiles, ACROSS, TILE)
     index = tl.arange(0, TILE.rows)
     return count > 0, expert, across, first + index, index < count
 
 
 @triton.jit
-def _rows_of(weight_ptr, expert, weight_row, PRODUCT: tl.constexpr):
-    start = expert.to(tl.int64) * PRODUCT.expert_stride
-    return (weight_ptr + start + weight_row.to(tl.int64) * PRODUCT.row_stride)[:, None]
+def _rows_of(weight_ptr, expert, weight_row, GEMM: tl.constexpr):
+    start = expert.to(tl.int64) * GEMM.expert_stride
+    return (weight_ptr + start + weight_row.to(tl.int64) * GEMM.row_stride)[:, None]
 
 
 @triton.jit
-def _product(
-    operands, expert, weight_row, x_row, exists, PRODUCT: tl.constexpr, TILE: tl.constexpr
-):
-    """Return the [weight rows, x rows] sums in fp32, with any FP8 scales applied."""
+def _gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: tl.constexpr):
+    """Return the [weight rows, x rows] accumulators in fp32, with any FP8 scales applied."""
     x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr = operands
     EXACT: tl.constexpr = x_ptr.dtype.element_ty.is_fp32()
-    STEP: tl.constexpr = TILE.step
-    PART: tl.constexpr = min(STEP, SCALE_BLOCK) if PRODUCT.blocks else STEP
-    x_row, depth = x_row.to(tl.int64), tl.arange(0, PART)[None, :]
-    xs = x_ptr + x_row[:, None] * PRODUCT.x_stride + depth
-    weights = _rows_of(weight_ptr, expert, weight_row, PRODUCT)
-    weights += depth.to(tl.int64) * PRODUCT.depth_stride
+    BLOCK_K: tl.constexpr = TILE.block_k
+    PART: tl.constexpr = min(BLOCK_K, SCALE_BLOCK) if GEMM.blocks else BLOCK_K
+    x_row, k = x_row.to(tl.int64), tl.arange(0, PART)[None, :]
+    xs = x_ptr + x_row[:, None] * GEMM.x_stride + k
+    weights = _rows_of(weight_ptr, expert, weight_row, GEMM)
+    weights += k.to(tl.int64) * GEMM.k_stride
     if x_scale_ptr is not None:
-        x_scales = x_scale_ptr + x_row * PRODUCT.x_scale_stride
-        weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, PRODUCT)
-        if not PRODUCT.blocks:
+        x_scales = x_scale_ptr + x_row * GEMM.x_scale_stride
+        weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, GEMM)
+        if not GEMM.blocks:
             x_scale, weight_scale = tl.load(x_scales, exists, 0.0), tl.load(weight_scales)
-    sums = tl.zeros((weight_row.shape[0], x_row.shape[0]), tl.float64 if EXACT else tl.float32)
-    for step in tl.range(0, PRODUCT.depth, TILE.step, num_stages=TILE.stages):
-        for part in tl.static_range(0, STEP, PART):
+    acc = tl.zeros((weight_row.shape[0], x_row.shape[0]), tl.float64 if EXACT else tl.float32)
+    for step in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.stages):
+        for part in tl.static_range(0, BLOCK_K, PART):
             start = step + part
-            part_weights = weights + tl.cast(start, tl.int64) * PRODUCT.depth_stride
-            if PRODUCT.depth % TILE.step == 0:
+            part_weights = weights + tl.cast(start, tl.int64) * GEMM.k_stride
+            if GEMM.k % TILE.block_k == 0:
                 weight, x = tl.load(part_weights), tl.load(xs + start, exists[:, None], 0.0)
             else:
-                inside = depth < PRODUCT.depth - start
+                inside = k < GEMM.k - start
                 weight = tl.load(part_weights, inside, 0.0)
                 x = tl.load(xs + start, exists[:, None] & inside, 0.0)
             if EXACT:  # One long fp32 sum would be further off than cuBLAS's several short ones.
-                sums = tl.dot(weight.to(tl.float64), x.to(tl.float64).T, sums, out_dtype=tl.float64)
-            elif PRODUCT.blocks:
-                block = tl.minimum(start, PRODUCT.depth - 1) // SCALE_BLOCK
+                acc = tl.dot(weight.to(tl.float64), x.to(tl.float64).T, acc, out_dtype=tl.float64)
+            elif GEMM.blocks:
+                block = tl.minimum(start, GEMM.k - 1) // SCALE_BLOCK
                 x_scale = tl.load(x_scales + block, exists, 0.0)
-                weight_scale = tl.load(weight_scales + block * PRODUCT.depth_scale_stride)
-                sums += tl.dot(weight, x.T) * (weight_scale[:, None] * x_scale[None, :])
+                weight_scale = tl.load(weight_scales + block * GEMM.k_scale_stride)
+                acc += tl.dot(weight, x.T) * (weight_scale[:, None] * x_scale[None, :])
             elif x_scale_ptr is not None:
-                # FP8 tensor cores keep about 14 bits of a running sum. A factor keeps steps apart.
-                sums += tl.dot(weight, x.T) * weight_scale[:, None]
+                # FP8 tensor cores keep about 14 bits of an accumulator. The factor stops Triton
+                # from fusing the addition into the MMA, so it happens in fp32.
+                acc += tl.dot(weight, x.T) * weight_scale[:, None]
             else:
-                sums = tl.dot(weight, x.T, sums)
-    if x_scale_ptr is not None and not PRODUCT.blocks:
-        sums *= x_scale[None, :]
-    return sums.to(tl.float32)
+                acc = tl.dot(weight, x.T, acc)
+    if x_scale_ptr is not None and not GEMM.blocks:
+        acc *= x_scale[None, :]
+    return acc.to(tl.float32)
 
 
 @triton.jit
@@ -119,21 +118,19 @@ def moe_up(
     slots,
     GLOBAL: tl.constexpr,
     TOP_K: tl.constexpr,
-    PRODUCT: tl.constexpr,
+    GEMM: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Gather, both projections and the activation. Given `ids_ptr`, it also does the routing."""
-    ACTIVATION: tl.constexpr = PRODUCT.activation
+    ACTIVATION: tl.constexpr = GEMM.activation
     COLUMNS: tl.constexpr = TILE.weight_rows // 2
-    ACROSS: tl.constexpr = (PRODUCT.width + COLUMNS - 1) // COLUMNS
-    await_inputs(OVERLAP)
+    ACROSS: tl.constexpr = (GEMM.width + COLUMNS - 1) // COLUMNS
+    gdc_wait(PDL)
     if ids_ptr is None:
         work = _look_up(table_ptr, ACROSS, TILE)
     else:
-        work, position, rows = _route_here(
-            ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows
-        )
+        work, position, rows = _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, TILE.rows)
         tl.store(positions_ptr + tl.program_id(0) // ACROSS, position, work[2] == 0)
         tl.store(table_ptr + ROW_COUNT, rows, tl.program_id(0) == 0)
     wanted, expert, across, row, exists = work
@@ -147,14 +144,14 @@ def moe_up(
             token = row
         # A thread holds rows that are eight apart. So gate and up rows take turns in eights.
         index = tl.arange(0, TILE.weight_rows)
-        column = tl.minimum(left + index // 16 * 8 + index % 8, PRODUCT.width - 1)
-        weight_row = column + index // 8 % 2 * PRODUCT.width
+        column = tl.minimum(left + index // 16 * 8 + index % 8, GEMM.width - 1)
+        weight_row = column + index // 8 % 2 * GEMM.width
         operands = x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr
-        sums = _product(operands, expert, weight_row, token, exists, PRODUCT, TILE)
-        sums = sums.to(hidden_ptr.dtype.element_ty).reshape((COLUMNS // 8, 2, 8, row.shape[0]))
-        gate, up = sums.permute((0, 2, 3, 1)).reshape((COLUMNS, row.shape[0], 2)).split()
+        acc = _gemm(operands, expert, weight_row, token, exists, GEMM, TILE)
+        acc = acc.to(hidden_ptr.dtype.element_ty).reshape((COLUMNS // 8, 2, 8, row.shape[0]))
+        gate, up = acc.permute((0, 2, 3, 1)).reshape((COLUMNS, row.shape[0], 2)).split()
         hidden = gated(widen(gate), up, ACTIVATION)
-        _store(hidden_ptr, hidden, row, exists, left + tl.arange(0, COLUMNS), PRODUCT.width)
+        _store(hidden_ptr, hidden, row, exists, left + tl.arange(0, COLUMNS), GEMM.width)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -169,30 +166,30 @@ def moe_down(
     map_ptr,
     slots,
     GLOBAL: tl.constexpr,
-    PRODUCT: tl.constexpr,
+    GEMM: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Must follow an up projection, since it reads the routing before it waits.
 
     That is safe because the up projection lets it start only once all earlier kernels are complete.
     """
-    ACROSS: tl.constexpr = (PRODUCT.width + TILE.weight_rows - 1) // TILE.weight_rows
+    ACROSS: tl.constexpr = (GEMM.width + TILE.weight_rows - 1) // TILE.weight_rows
     if ids_ptr is None:
         work = _look_up(table_ptr, ACROSS, TILE)
     else:
-        work = _route_here(ids_ptr, map_ptr, slots, GLOBAL, PRODUCT, ACROSS, TILE.rows)[0]
+        work = _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, TILE.rows)[0]
     wanted, expert, across, row, exists = work
     column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
-    weight_row = tl.minimum(column, PRODUCT.width - 1)
-    if OVERLAP and TILE.early:
+    weight_row = tl.minimum(column, GEMM.width - 1)
+    if PDL and TILE.early:
         if wanted:
             LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
-            depth = tl.minimum(tl.arange(0, 2) * LINE, PRODUCT.depth - 1)
-            starts = _rows_of(weight_ptr, expert, weight_row, PRODUCT)
-            prefetch_lines(starts + depth.to(tl.int64)[None, :] * PRODUCT.depth_stride)
-    await_inputs(OVERLAP)
+            k = tl.minimum(tl.arange(0, 2) * LINE, GEMM.k - 1)
+            starts = _rows_of(weight_ptr, expert, weight_row, GEMM)
+            prefetch_lines(starts + k.to(tl.int64)[None, :] * GEMM.k_stride)
+    gdc_wait(PDL)
     if wanted:
         operands = hidden_ptr, hidden_scale_ptr, weight_ptr, weight_scale_ptr
-        sums = _product(operands, expert, weight_row, row, exists, PRODUCT, TILE)
-        _store(out_ptr, sums, row, exists, column, PRODUCT.width)
+        acc = _gemm(operands, expert, weight_row, row, exists, GEMM, TILE)
+        _store(out_ptr, acc, row, exists, column, GEMM.width)

@@ -1,4 +1,4 @@
-"""Bound launches of the kernels round the products: routing, quantising and combining."""
+"""Bound launches of the kernels round the GEMMs: routing, quantising and combining."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,21 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fp8.arguments import FP8
+from ..fp8 import quantize_launch
+from ..fp8.quantize_launch import Quantize, Rows
 from ..runtime.device import Device
 from ..runtime.dispatch import empty
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div, power_of_two
-from . import quantize_kernels, routing_kernels, tiles
-from .formats import Batches, Tokens
+from . import routing_kernels, tiles
+from .formats import GROUP, Batches, Tokens
 from .formulas import ENTRY, HEADER
 from .specs import Tile
-
-Quantize = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
-"""From rows, their static scale and the counts of those in use, to FP8 rows and their scales."""
-
-# Up to this many programs each find a tensor's largest size, to save a launch.
-_SELF_SCALED_PROGRAMS = 16
 
 
 class Routing(NamedTuple):
@@ -116,42 +111,13 @@ def batch_router(device: Device, batches: Batches, tile: Tile) -> Router:
     return Router(run, experts * capacity, capacity, most_tiles, unused)
 
 
-def quantizer(
-    device: Device,
-    place: torch.device,
-    shape: tuple[int, int],
-    stride: int,
-    scaling: str,
-    capacity: int = 1,
-) -> Quantize:
-    rows, width = shape
-    spec, warps = tiles.quantizer(scaling, width, stride)
-    across = ceil_div(width, spec.segment)
-    programs = ceil_div(rows * across, spec.units)
-    searching = scaling == "tensor" and programs > _SELF_SCALED_PROGRAMS
-    maxima = min(programs, 8 * device.multiprocessors, spec.most_maxima)
-    common: dict[str, Any] = {"warps": warps, "rows": rows, "capacity": capacity, "SPEC": spec}
-    search = Launch(quantize_kernels.moe_maxima, (maxima,), device, shares=programs, **common)
-    quantize = Launch(
-        quantize_kernels.moe_quantize,
-        (programs,),
-        device,
-        maxima=maxima,
-        NATIVE=device.fp8,
-        **common,
-    )
-    new_bits, new_maxima = empty(shape, FP8, place), empty((maxima,), torch.float32, place)
-    new_scale = empty(() if scaling == "tensor" else (rows, across), torch.float32, place)
-
-    def run(x: Tensor, static: Tensor | None, counts: Tensor | None) -> tuple[Tensor, Tensor]:
-        bits, scale = new_bits(), new_scale() if static is None else static
-        found = new_maxima() if searching else None
-        if searching:
-            search.run(x, counts, found)
-        quantize.run(x, counts, found, bits, scale)
-        return bits, scale
-
-    return run
+def quantizer(device: Device, x: Rows, scaling: str) -> Quantize:
+    """`scaling` is that of `Weights`, or "static"."""
+    if scaling in ("tensor", "static"):
+        return quantize_launch.per_tensor(device, x, static=scaling == "static")
+    rows, columns = x.shape
+    width = GROUP if scaling == "group" else columns
+    return quantize_launch.per_block(device, x, (1, width), (rows, ceil_div(columns, width)))
 
 
 def combiner(

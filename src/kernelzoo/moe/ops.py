@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..fp8.quantize_launch import Quantize
 from ..runtime.dispatch import empty
 from ..runtime.op_routes import inference_op, records_gradient
 from ..runtime.plans import Planned
@@ -13,7 +14,6 @@ from . import arguments, routes
 from .arguments import Call, Options
 from .formats import Tokens, Weights
 from .gradients import refuse_gradients
-from .launch import Quantize
 
 _TENSORS = len(Call._fields)
 
@@ -57,9 +57,8 @@ def fused_moe(
         apply_router_weight_on_input,
         chunk_size,
     )
-    out: Tensor
     if not records_gradient(*tensors):
-        out = _fused_moe(*tensors, *options)
+        out: Tensor = _fused_moe(*tensors, *options)
         return out
     with torch.no_grad():
         out = _fused_moe(*tensors, *options)

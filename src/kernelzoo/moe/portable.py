@@ -58,9 +58,7 @@ def _values(tensor: Tensor, scale: Tensor | None, scaling: str) -> Tensor:
     return tensor.double() * scale
 
 
-def _products(
-    x: Tensor, counts: list[int], w: Tensor, scale: Tensor | None, scaling: str
-) -> Tensor:
+def _gemms(x: Tensor, counts: list[int], w: Tensor, scale: Tensor | None, scaling: str) -> Tensor:
     """Summed in fp64, so that a token's result does not depend on the batch around it."""
     results = [x.new_empty((0, w.shape[1]), dtype=torch.float64)]
     for expert, rows in enumerate(x.split(counts)):
@@ -74,9 +72,9 @@ def _products(
 
 def _experts(x: Tensor, counts: list[int], weights: Weights, dtype: torch.dtype) -> Tensor:
     scaling = weights.scaling
-    gate, up = _products(x, counts, weights.w1, weights.w1_scale, scaling).to(dtype).chunk(2, 1)
+    gate, up = _gemms(x, counts, weights.w1, weights.w1_scale, scaling).to(dtype).chunk(2, 1)
     hidden = gate.new_empty(gate.shape)
     activation(gate, up, hidden, name=weights.activation)
     if scaling:
         hidden = _values(*quantize(hidden, scaling, weights.a2_scale), scaling)
-    return _products(hidden, counts, weights.w2, weights.w2_scale, scaling).to(dtype)
+    return _gemms(hidden, counts, weights.w2, weights.w2_scale, scaling).to(dtype)

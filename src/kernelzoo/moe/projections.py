@@ -1,4 +1,4 @@
-"""Bound launches of the two products, with the quantisation between them."""
+"""Bound launches of the two GEMMs, with the quantisation between them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,28 +8,27 @@ import torch
 from torch import Tensor
 
 from ..fp8.arguments import FP8
-from ..runtime.descriptors import DescribedLaunch, matrix
+from ..fp8.quantize_launch import Rows
+from ..runtime.architectures import specialized
 from ..runtime.device import Device
 from ..runtime.dispatch import empty
-from ..runtime.gluon import gl
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div
-from . import hopper_kernels, kernels, launch
+from . import kernels, launch, tiles
 from .formats import GROUP, Weights
 from .launch import Router, Routing
-from .specs import Persistent, Product, Tile
+from .specs import Gemm, Streamed, Tile
+from .tiles import Load
 
 Project = Callable[[Tensor, Tensor | None, Weights, Routing], Tensor]
 """From x and its scales to each row's result."""
 
-_STEP_BYTES = 128
 
-
-def products(x_stride: int, x_scale: Tensor | None, weights: Weights) -> tuple[Product, Product]:
+def gemms(x_stride: int, x_scale: Tensor | None, weights: Weights) -> tuple[Gemm, Gemm]:
     experts, hidden, width = weights.w2.shape
     first, second = ((w.stride(0), w.stride(1), w.stride(2)) for w in (weights.w1, weights.w2))
-    up = Product(hidden, width, weights.activation, experts, x_stride, *first)
-    down = Product(width, hidden, "", experts, width, *second)
+    up = Gemm(hidden, width, weights.activation, experts, x_stride, *first)
+    down = Gemm(width, hidden, "", experts, width, *second)
     if x_scale is None:
         return up, down
     per_row = {"tensor": 0, "token": 1, "group": ceil_div(width, GROUP)}[weights.scaling]
@@ -39,41 +38,41 @@ def products(x_stride: int, x_scale: Tensor | None, weights: Weights) -> tuple[P
     )
 
 
-def _scaled(product: Product, x_scale_stride: int, scale: Any, scaling: str) -> Product:
+def _scaled(gemm: Gemm, x_scale_stride: int, scale: Any, scaling: str) -> Gemm:
     steps = [
         step if size > 1 else 0 for size, step in zip(scale.shape, scale.stride(), strict=True)
     ]
-    expert, row, depth = (*steps, 0, 0)[:3]
+    expert, row, k = (*steps, 0, 0)[:3]
     return replace(
-        product,
+        gemm,
         x_scale_stride=x_scale_stride,
         expert_scale_stride=expert,
         row_scale_stride=row,
-        depth_scale_stride=depth,
+        k_scale_stride=k,
         blocks=scaling == "group",
     )
 
 
-def can_persist(device: Device, x: Tensor, weights: Weights, dtype: torch.dtype) -> bool:
-    """Whether the Gluon kernels can take these: TMA sees all experts' weights as one matrix."""
-    matrices, width = (weights.w1, weights.w2), weights.w2.shape[2]
-    return (
-        device.warp_groups
-        and dtype.itemsize == 2
-        and all(w.stride(2) == 1 and w.stride(0) == w.shape[1] * w.stride(1) for w in matrices)
-        and all(w.stride(1) > 0 and w.shape[0] * w.shape[1] < 2**31 for w in matrices)
-        and all(t.data_ptr() % 16 == 0 for t in (x, *matrices))
-        and all(t.stride(-2) * t.element_size() % 16 == 0 for t in (x, *matrices))
-        and x.shape[-1] % 16 == 0
-        and width % (GROUP if weights.scaling == "group" else 16) == 0
-    )
+def pick_tiles(
+    device: Device,
+    load: Load,
+    gemms: tuple[Gemm, Gemm],
+    x: Tensor,
+    weights: Weights,
+    dtype: torch.dtype,
+) -> tuple[Tile, Tile]:
+    """Return the tiles of the up and down projections."""
+    # With one row an expert, every GPU is bound by streaming the weights.
+    own = specialized(device, __package__) if load.rows_per_expert > 1 else None
+    found: tuple[Tile, Tile] | None = own and own.pick_tiles(device, load, gemms, x, weights, dtype)
+    return found or tiles.projections(device, load, *gemms)
 
 
 def bind(
     device: Device,
     router: Router,
-    specs: tuple[Product, Product],
-    tiles: tuple[Tile, Tile],
+    specs: tuple[Gemm, Gemm],
+    chosen: tuple[Tile, Tile],
     weights: Weights,
     dtype: torch.dtype,
 ) -> Project:
@@ -81,15 +80,15 @@ def bind(
     if weights.a2_scale is not None:
         scaling = "static"
     shape = (router.rows, specs[0].width)
-    fused = isinstance(tiles[0], Persistent) and scaling in ("static", "group")
-    up = _up(device, router, specs[0], tiles[0], weights.w1, dtype)
-    down = _down(device, router, specs[1], tiles[1], weights.w2)
+    fused = not isinstance(chosen[0], Streamed) and scaling in ("static", "group")
+    up = _up(device, router, specs[0], chosen[0], weights.w1, dtype)
+    down = _down(device, router, specs[1], chosen[1], weights.w2)
     new_hidden = empty(shape, FP8 if fused else dtype, place)
     new_scale = empty((router.rows, ceil_div(shape[1], GROUP)), torch.float32, place)
     new_result = empty((router.rows, specs[1].width), dtype, place)
     quantize = None
     if scaling and not fused:
-        quantize = launch.quantizer(device, place, shape, shape[1], scaling, router.capacity)
+        quantize = launch.quantizer(device, Rows(place, shape, capacity=router.capacity), scaling)
 
     def run(x: Tensor, x_scale: Tensor | None, weights: Weights, routing: Routing) -> Tensor:
         hidden, scale = new_hidden(), weights.a2_scale
@@ -107,14 +106,15 @@ def bind(
 
 
 def _up(
-    device: Device, router: Router, product: Product, tile: Tile, w1: Tensor, dtype: torch.dtype
+    device: Device, router: Router, gemm: Gemm, tile: Tile, w1: Tensor, dtype: torch.dtype
 ) -> Callable[..., None]:
-    work = router.most_tiles * ceil_div(product.width, tile.weight_rows // 2)
-    constants: dict[str, Any] = {"PRODUCT": product, "TILE": tile}
-    if isinstance(tile, Persistent):
-        constants["DTYPE"] = gl.float16 if dtype == torch.float16 else gl.bfloat16
-        run = _persistent(hopper_kernels.moe_up_persistent, device, work, w1, constants)
-        return lambda operands, hidden, scale, r: run(*operands, hidden, r.table, r.tokens, scale)
+    work = router.most_tiles * ceil_div(gemm.width, tile.weight_rows // 2)
+    if not isinstance(tile, Streamed):
+        bound: Callable[..., None] = specialized(device, __package__).up(
+            device, work, gemm, tile, w1, dtype
+        )
+        return bound
+    constants: dict[str, Any] = {"GEMM": gemm, "TILE": tile}
     run = Launch(
         kernels.moe_up, (work,), device, warps=tile.warps, **router.constants, **constants
     ).run
@@ -124,24 +124,15 @@ def _up(
 
 
 def _down(
-    device: Device, router: Router, product: Product, tile: Tile, w2: Tensor
+    device: Device, router: Router, gemm: Gemm, tile: Tile, w2: Tensor
 ) -> Callable[..., None]:
-    work = router.most_tiles * ceil_div(product.width, tile.weight_rows)
-    constants: dict[str, Any] = {"PRODUCT": product, "TILE": tile}
-    if isinstance(tile, Persistent):
-        run = _persistent(hopper_kernels.moe_down_persistent, device, work, w2, constants)
-        return lambda operands, result, r: run(*operands, result, r.table)
+    work = router.most_tiles * ceil_div(gemm.width, tile.weight_rows)
+    if not isinstance(tile, Streamed):
+        bound: Callable[..., None] = specialized(device, __package__).down(
+            device, work, gemm, tile, w2
+        )
+        return bound
+    constants: dict[str, Any] = {"GEMM": gemm, "TILE": tile}
     constants |= {name: router.constants[name] for name in ("slots", "GLOBAL")}
     run = Launch(kernels.moe_down, (work,), device, warps=tile.warps, **constants).run
     return lambda operands, result, r: run(*operands, result, r.table, r.ids, r.expert_map)
-
-
-def _persistent(
-    kernel: object, device: Device, work: int, weight: Tensor, constants: dict[str, Any]
-) -> Callable[..., None]:
-    experts, rows, depth = weight.shape
-    block = (constants["TILE"].weight_rows // 2, _STEP_BYTES // weight.element_size())
-    described = matrix(weight.dtype, (experts * rows, depth), weight.stride(1), block)
-    grid = (min(work, device.multiprocessors),)
-    run = DescribedLaunch(kernel, grid, device, [described], warps=4, **constants).run
-    return lambda weight, *rest: run(weight, weight, *rest)  # As a descriptor, and as a pointer.

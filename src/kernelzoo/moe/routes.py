@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ..fp8.quantize_launch import Quantize, Rows
 from ..runtime.device import describe
 from ..runtime.plans import Planned
 from ..runtime.sizes import ceil_div
@@ -36,11 +37,11 @@ def _shelf(tensors: tuple[Tensor, ...], *key: object) -> Callable[..., list[Any]
     return lambda *tensors: made
 
 
-def quantize(x: Tensor, scaling: str) -> launch.Quantize:
+def quantize(x: Tensor, scaling: str) -> Quantize:
     device = describe(x.device)
     if device is None or x.numel() == 0:
         return lambda x, static, counts: portable.quantize(x, scaling, static)
-    return launch.quantizer(device, x.device, (len(x), x.shape[1]), x.stride(0), scaling)
+    return launch.quantizer(device, Rows(x.device, tuple(x.shape), x.stride(0)), scaling)
 
 
 def combined(rows: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
@@ -70,9 +71,8 @@ def standard(tokens: Tokens, weights: Weights) -> Callable[[Tokens, Weights, Ten
     known = tokens.shared_by(experts)
     in_use = min(experts, ceil_div(slots * experts, known))
     load = tiles.Load(ceil_div(slots, known), in_use, tokens.x.element_size())
-    specs = projections.products(tokens.x.stride(0), tokens.scale, weights)
-    persistent = projections.can_persist(device, tokens.x, weights, tokens.dtype)
-    up, down = tiles.projections(device, load, *specs, persistent)
+    specs = projections.gemms(tokens.x.stride(0), tokens.scale, weights)
+    up, down = projections.pick_tiles(device, load, specs, tokens.x, weights, tokens.dtype)
     alone = isinstance(up, Streamed) and slots <= tiles.SELF_ROUTED_SLOTS
     router = launch.router(device, tokens, experts, up, alone)
     project = projections.bind(device, router, specs, (up, down), weights, tokens.dtype)
@@ -95,9 +95,8 @@ def batched(batches: Batches, weights: Weights) -> Callable[[Batches, Weights], 
     if (device := describe(batches.x.device)) is None:
         return portable.batched
     load = tiles.Load(max(1, batches.expected), shape[0], batches.x.element_size())
-    specs = projections.products(shape[2], batches.scale, weights)
-    persistent = projections.can_persist(device, batches.x, weights, batches.dtype)
-    up, down = tiles.projections(device, load, *specs, persistent)
+    specs = projections.gemms(shape[2], batches.scale, weights)
+    up, down = projections.pick_tiles(device, load, specs, batches.x, weights, batches.dtype)
     router = launch.batch_router(device, batches, up)
     project = projections.bind(device, router, specs, (up, down), weights, batches.dtype)
     return lambda b, weights: project(b.x, b.scale, weights, router.run(b)).view(shape)

@@ -6,8 +6,8 @@ An expert's rows are in the order that atomics happened to give. No result depen
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs
-from .formulas import fresh, local_experts, tiles_for, write_entries, write_header
+from ..runtime.pdl import gdc_wait
+from .formulas import load_cg, local_experts, tiles_for, write_entries, write_header
 
 SPARE_ROWS = tl.constexpr(4)
 """After a row of counts for each block, `moe_route` needs this many more for each."""
@@ -32,11 +32,11 @@ def moe_count(
     EXPERTS: tl.constexpr,
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Count each block of slots by expert. Their ranks in the block wait in `positions_ptr`."""
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
     rank = _ranks(counts_ptr + tl.program_id(0) * BINS, expert, BINS)
     tl.store(positions_ptr + slot, tl.where(expert >= 0, rank, 0), slot < slots)
@@ -63,7 +63,7 @@ def _pick(values, index, spare_ptr):
     if values.shape[0] > 256:
         tl.store(spare_ptr + tl.arange(0, values.shape[0]), values)
         tl.debug_barrier()
-        return fresh(spare_ptr + index)
+        return load_cg(spare_ptr + index)
     else:
         # Given only one axis, every warp would do all of the work.
         WARPS: tl.constexpr = min(8, index.shape[0] // 32)
@@ -88,11 +88,11 @@ def moe_route(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
     COUNTED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Write each slot's row (or -1), each row's token, and the table. One block counts itself."""
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
     spare_ptr = counts_ptr + (tl.num_programs(0) + SPARE_ROWS * tl.program_id(0)) * BINS
     routed, place = expert >= 0, tl.maximum(expert, 0)
@@ -103,7 +103,7 @@ def moe_route(
     else:
         rank = _ranks(counts_ptr, expert, BINS)
         tl.debug_barrier()
-        counts = fresh(counts_ptr + tl.arange(0, BINS))
+        counts = load_cg(counts_ptr + tl.arange(0, BINS))
     tiles = tiles_for(counts, TILE)
     first_row = _pick(tl.cumsum(counts) - counts, place, spare_ptr + BINS)
     first_tile = _pick(tl.cumsum(tiles) - tiles, place, spare_ptr + 2 * BINS)
@@ -125,11 +125,11 @@ def moe_route_batches(
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Write the table for rows that are already batched, `capacity` apart. A program an expert."""
     expert, each = tl.program_id(0), tl.arange(0, BINS)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     counts = tl.load(counts_ptr + each, each < tl.num_programs(0), 0)
     counts = tl.minimum(tl.maximum(counts, 0), capacity)
     tiles = tiles_for(counts, TILE)
@@ -176,15 +176,15 @@ def moe_combine(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Add up each token's rows. If EARLY, it follows a down projection, which writes no more."""
     ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // ACROSS).to(tl.int64)
     column = tl.program_id(0) % ACROSS * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(OVERLAP and not EARLY)
+    gdc_wait(PDL and not EARLY)
     choices = _choices(positions_ptr, weights_ptr, token, 0, TOP_K, SLOTS)
-    await_inputs(OVERLAP and EARLY)
+    gdc_wait(PDL and EARLY)
     total = _weighted_sum(rows_ptr, choices, column, WIDTH)
     for start in range(SLOTS, TOP_K, SLOTS):
         more = _choices(positions_ptr, weights_ptr, token, start, TOP_K, SLOTS)

@@ -72,8 +72,8 @@ class FP8FeedForward(torch.nn.Module):
         self.scales = checked_scales(*state.tolist())
 
     def extra_repr(self) -> str:
-        width, depth = self.up_weight.shape
-        return f"{depth} -> {width} -> {len(self.down_weight)}"
+        width, k = self.up_weight.shape
+        return f"{k} -> {width} -> {len(self.down_weight)}"
 
 
 class _Calibrated(NamedTuple):
@@ -88,19 +88,19 @@ def _calibrated(weight: Tensor, inputs: Tensor) -> _Calibrated:
 
     That is SmoothQuant's rule. Here the factors are powers of two, so that they round nothing.
     """
-    input_sizes = _channel_sizes(inputs)
-    excess = torch.log2(input_sizes / _channel_sizes(weight))
+    input_amax = _channel_amax(inputs)
+    excess = torch.log2(input_amax / _channel_amax(weight))
     factors = torch.exp2(((excess - excess.median()) / 2).round().clamp(-12, 12))
     quantized, weight_scale = quantize_fp8(weight.float() * factors)
-    scale = (input_sizes / factors).max().item() * _HEADROOM / torch.finfo(FP8).max
+    scale = (input_amax / factors).max().item() * _HEADROOM / torch.finfo(FP8).max
     return _Calibrated(quantized, 1 / factors, scale * weight_scale.item(), scale)
 
 
-def _channel_sizes(rows: Tensor) -> Tensor:
+def _channel_amax(rows: Tensor) -> Tensor:
     """A quiet channel counts as a typical one, since it may only be quiet in this batch."""
-    sizes = rows.abs().amax(0).float()
-    used = sizes[sizes > 0]
-    return sizes.clamp(min=used.median()) if len(used) else torch.ones_like(sizes)
+    amax = rows.abs().amax(0).float()
+    used = amax[amax > 0]
+    return amax.clamp(min=used.median()) if len(used) else torch.ones_like(amax)
 
 
 def _bias(layer: torch.nn.Linear) -> Tensor:

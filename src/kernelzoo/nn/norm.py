@@ -72,10 +72,10 @@ def _find_offset(norm: torch.nn.Module, width: int, eps: float) -> float | None:
         return None
     x = torch.linspace(-1.0, 3.0, width, dtype=torch.float32, device="cpu").view(1, 1, width)
     weight = x.flatten() / 4 + 1
-    stand_in = object.__new__(type(norm))
-    vars(stand_in).update(vars(norm), _parameters=norm._parameters | {"weight": weight})
+    proxy = object.__new__(type(norm))
+    vars(proxy).update(vars(norm), _parameters=norm._parameters | {"weight": weight})
     try:
-        seen = type(norm).forward(stand_in, x.clone())
+        seen = type(norm).forward(proxy, x.clone())
     except (TypeError, AttributeError, RuntimeError):  # It needs a gate, or another layout.
         return None
     normed = x * torch.rsqrt(x.square().mean() + eps)

@@ -9,7 +9,7 @@ allows vector loads. SUMS is the dtype of sums and of backward arithmetic; the r
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs, prefetch_rows
+from ..runtime.pdl import gdc_wait, prefetch_rows
 from ..runtime.rows import (
     column_indices,
     load_tile,
@@ -60,12 +60,12 @@ def rms_norm_fwd(
     STREAM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Norm x, or x + residual. IN_PLACE writes over both, and rounds nothing but what it stores."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     first = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS
-    if OVERLAP and BLOCKS == 1:
+    if PDL and BLOCKS == 1:
         count = tl.minimum(prefetched_rows - first, ROWS)
         prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
         if residual_ptr is not None:
@@ -74,8 +74,8 @@ def rms_norm_fwd(
     row = row_indices(first, ROWS)
     column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
     mask = tile_mask(row, rows, column, WIDTH, ROWS)
-    await_inputs(OVERLAP)
-    if OVERLAP and BLOCKS == 1 and STREAM:
+    gdc_wait(PDL)
+    if PDL and BLOCKS == 1 and STREAM:
         # Each program asks for a later one's rows, so memory never waits for a program to start.
         ahead = first + prefetched_rows
         count = tl.minimum(rows - ahead, ROWS)
@@ -129,7 +129,7 @@ def rms_norm_bwd(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Write x's gradient, and one row of `partials` for each program: its share of the weight's.
 
@@ -138,7 +138,7 @@ def rms_norm_bwd(
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     part, parts = tl.program_id(0) // BLOCKS, tl.num_programs(0) // BLOCKS
     tiles = (rows - 1) // ROWS + 1
-    if OVERLAP and BLOCKS == 1:
+    if PDL and BLOCKS == 1:
         first = part.to(tl.int64) * ROWS
         count = tl.minimum(rows - first, ROWS)
         prefetch_rows(
@@ -146,7 +146,7 @@ def rms_norm_bwd(
         )
         prefetch_rows(x_ptr + first * x_stride, x_stride, count, WIDTH)
     column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, ROWS, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
 
     scale = _load_scale(weight_ptr, column, WIDTH, OFFSET)
     grad_weight = tl.zeros(column.shape, SUMS)
@@ -193,11 +193,11 @@ def rms_norm_bwd_weight(
     SUMS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """Sum the partial weight gradients in a fixed order, which atomics would not keep."""
     column = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     total = tl.zeros((ROWS, BLOCK), SUMS)
     for first in range(0, parts, ROWS):
         part = row_indices(first, ROWS)
@@ -220,14 +220,14 @@ def rms_norm_row_sums(
     SUMS: tl.constexpr,
     ROUND_SUM: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """For each wide row, store its sum of squares and its dot product with the scaled gradient.
 
     Given a weight, `other` is that gradient. Without one it is the residual, if there is any.
     """
     row = row_indices(tl.program_id(0), 1)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     squares = tl.zeros((BLOCK,), SUMS)
     products = tl.zeros((BLOCK,), SUMS)
     for block in range((WIDTH + BLOCK - 1) // BLOCK):

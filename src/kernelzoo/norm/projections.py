@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..runtime.blas import add_product, as_matrix, product
+from ..runtime.blas import add_gemm, as_matrix, gemm
 from ..runtime.dispatch import eager_apply
 from .ops import backward_plans, forward_plans
 
@@ -38,13 +38,11 @@ class _NormedProjections(torch.autograd.Function):
         _, for_weight, _, _, *wanted = ctx.needs_input_grad
         rows = [as_matrix(grad) for grad in grads]
         normed = as_matrix(forward_plans.run((x, weight), *ctx.options)[0]) if any(wanted) else x
-        of_matrices = [
-            product(g.T, normed) if w else None for g, w in zip(rows, wanted, strict=True)
-        ]
+        of_matrices = [gemm(g.T, normed) if w else None for g, w in zip(rows, wanted, strict=True)]
         del normed
-        total = product(rows[0], matrices[0])
+        total = gemm(rows[0], matrices[0])
         for grad, matrix in zip(rows[1:], matrices[1:], strict=True):
-            add_product(total, grad, matrix)
+            add_gemm(total, grad, matrix)
         tensors = (total.view(x.shape), x, weight, grad_residual)
         return *backward_plans.run(tensors, *ctx.options, for_weight), None, None, *of_matrices
 

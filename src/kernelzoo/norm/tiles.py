@@ -39,17 +39,17 @@ def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> 
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
     block = power_of_two(width)
-    if rows <= (3 if block >= 8192 else 2) * device.multiprocessors:
+    if rows <= (3 if block >= 8192 else 2) * device.sm_count:
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
     if block > 1024 and stream:
         return Tile(1, block, _clamp(block // 512, 4, 32))
     if block > 1024:
-        # Fewer, fuller threads let more rows be in flight on each multiprocessor.
+        # Fewer, fuller threads let more rows be in flight on each SM.
         return Tile(1, block, _clamp(block // 1024, 4, 32))
     # Narrow rows are bound by how fast programs start, so each takes several.
     most = _clamp(2048 // block, 2, 32) if block <= 128 else max(2, 1024 // block)
-    tile_rows = min(most, power_of_two(ceil_div(rows, 2 * device.multiprocessors)))
+    tile_rows = min(most, power_of_two(ceil_div(rows, 2 * device.sm_count)))
     return Tile(tile_rows, block, _clamp(tile_rows * block // 32, 1, min(tile_rows, 4)))
 
 
@@ -79,9 +79,9 @@ def backward(
     # of shared memory.
     fits = 2 * tile_rows * block * column_bytes + 2048 <= device.shared_bytes
     tile = Tile(tile_rows, block, warps, stages=3 if fits else 2)
-    # At about 128 registers a thread, 16 warps fill a multiprocessor. A second wave would only
+    # At about 128 registers a thread, 16 warps fill an SM. A second wave would only
     # add partial sums.
-    resident = device.multiprocessors * (16 // warps)
+    resident = device.sm_count * (16 // warps)
     return tile, _clamp(resident // tile.blocks(width), 1, tile.row_tiles(rows))
 
 

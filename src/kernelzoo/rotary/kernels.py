@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..runtime.overlap import await_inputs
+from ..runtime.pdl import gdc_wait
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def rope(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     BACKWARD: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program rotates ROWS heads of one token's queries or keys. Outputs are token-major."""
     Q_TILES: tl.constexpr = (Q_HEADS + ROWS - 1) // ROWS
@@ -81,7 +81,7 @@ def rope(
         _token(sin_ptr, batch, sin_batch_stride, position, sin_position_stride, ALIGN),
     )
     head_start = token.to(tl.int64) * (2 * HALF)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     if tile < Q_TILES:
         q = _token(q_ptr, batch, q_batch_stride, position, q_position_stride, ALIGN)
         q_out, first = q_out_ptr + head_start * Q_HEADS, tile * ROWS

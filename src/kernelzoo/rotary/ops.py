@@ -22,11 +22,16 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     q and k are [batch, heads, positions, width], and may differ in heads. cos and sin are
     [batch or 1, positions, width]. Each result has the dtype that its product with cos would.
     """
-    checks.are_tensors(q=q, k=k, cos=cos, sin=sin)
-    if torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+    try:
+        trains_tables = cos.requires_grad or sin.requires_grad
+        q_dtype = torch.promote_types(q.dtype, cos.dtype)
+        k_dtype = torch.promote_types(k.dtype, cos.dtype)
+    except (AttributeError, TypeError):
+        _check(q, k, cos, sin)  # Names the argument that is no tensor.
+        raise
+    if trains_tables and torch.is_grad_enabled():
         raise ValueError("cos or sin requires grad; expected constant tables (detach them)")
-    dtypes = torch.promote_types(q.dtype, cos.dtype), torch.promote_types(k.dtype, cos.dtype)
-    result: Pair = _rope(q, k, cos, sin, *dtypes, False)
+    result: Pair = _rope(q, k, cos, sin, q_dtype, k_dtype, False)
     return result
 
 
@@ -47,7 +52,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def _token_major(tensor: Tensor) -> tuple[int, ...]:
-    """The strides of a projection's output, which attention and the next product take as is."""
+    """The strides of a projection's output, which attention and the next GEMM take as is."""
     _, heads, positions, width = tensor.shape
     return positions * heads * width, width, heads * width, 1
 
@@ -103,5 +108,13 @@ def _gradients(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> Pair:
     save=_save,
     backward=_gradients,
 )
-def _rope(*arguments: Any) -> Pair:
-    return _rotate.run(arguments[:4], *arguments[4:])
+def _rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_dtype: torch.dtype,
+    k_dtype: torch.dtype,
+    backward: bool,
+) -> Pair:
+    return _rotate.run((q, k, cos, sin), q_dtype, k_dtype, backward)

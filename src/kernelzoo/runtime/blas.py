@@ -1,4 +1,4 @@
-"""Plain matrix products, in the dtype of their factors whatever autocast says."""
+"""GEMMs through torch (cuBLAS on a GPU), in their operands' dtype whatever autocast says."""
 
 import torch
 from torch import Tensor
@@ -9,14 +9,14 @@ from .dispatch import autocasting
 _LONGEST_STRIDE = 1 << 21
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    if out is None and autocasting():  # It leaves a product alone that is given its output.
+def gemm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if out is None and autocasting():  # Autocast skips a call that has `out`.
         out = left.new_empty((left.shape[0], right.shape[1]))
     return torch.mm(compact(left), compact(right), out=out)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` has the dtype of the factors, or is fp32."""
+def add_gemm(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to `total`, which has the operands' dtype or is fp32."""
     left, right = compact(left), compact(right)
     if total.is_cuda and total.dtype != left.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

@@ -1,4 +1,4 @@
-"""Launching programs in clusters, and with shared memory that they lay out themselves (sm_90)."""
+"""Launch CTAs in thread block clusters, with extra shared memory (sm_90 and later)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from .triton_internals import form_clusters
 
 
 class ClusterLaunch(Launch):
-    """Runs `size` programs, with consecutive ids, for each point of the grid.
+    """Runs `size` CTAs, with consecutive ids, for each point of the grid.
 
-    The GPU starts a cluster's programs together, so they can wait for each other without deadlock.
+    The GPU starts a cluster's CTAs together, so they can wait for each other without deadlock.
     Each gets `extra_bytes` at the end of its shared memory, which Triton leaves alone.
     """
 

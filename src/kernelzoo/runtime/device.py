@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from .triton_internals import known_release
-
 
 @dataclass(frozen=True)
 class Device:
@@ -16,13 +14,13 @@ class Device:
     """The CUDA ordinal, or None for Triton's interpreter."""
     capability: int
     """Compute capability, as in sm_90."""
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int
-    """The most shared memory that one program can have."""
+    """The most shared memory that one program (a CTA) can have."""
 
     @property
-    def dependent_launch(self) -> bool:
-        """Whether a kernel can start while the one before it drains."""
+    def pdl(self) -> bool:
+        """Whether it has programmatic dependent launch: see `pdl.py`."""
         return self.capability >= 90
 
     @property
@@ -30,14 +28,9 @@ class Device:
         """Whether it has instructions that convert and multiply float8."""
         return self.capability >= 89
 
-    @property
-    def warp_groups(self) -> bool:
-        """Whether our Gluon kernels run: they take Hopper's own products, and a known Gluon."""
-        return self.capability == 90 and known_release()
 
-
-# Few multiprocessors, so that small inputs already take several trips round a persistent loop.
-_INTERPRETER = Device(index=None, capability=0, multiprocessors=2, shared_bytes=99 << 10)
+# Few SMs, so that small inputs already take several trips round a persistent loop.
+_INTERPRETER = Device(index=None, capability=0, sm_count=2, shared_bytes=99 << 10)
 
 
 def _interpreting() -> bool:

@@ -1,6 +1,6 @@
 """Fast ways round torch's dispatcher and autograd. All use of torch's private names is here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from torch.compiler import is_compiling
 NAMESPACE = __name__.split(".")[-3]
 """Of the custom ops. A build for `kernels` has its own package name, and so its own ops."""
 
-PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_OPTIONAL_TYPES = _PLAIN_TYPES | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _modules = torch.nn.modules.module
 
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
@@ -31,11 +32,15 @@ current_stream: Callable[[int], int] = getattr(
 )
 
 
-def is_eager(*tensors: object) -> bool:
-    """Whether these are ordinary tensors and nothing is tracing or intercepting the call."""
+def is_eager(tensors: Iterable[object], optional: Iterable[object] = ()) -> bool:
+    """Whether these are ordinary tensors and nothing is tracing or intercepting the call.
+
+    The `optional` ones may also be None.
+    """
     return (
         not is_compiling()
-        and PLAIN_TYPES.issuperset(map(type, tensors))
+        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and (not optional or _OPTIONAL_TYPES.issuperset(map(type, optional)))
         and not (_dispatch_modes() or _functorch_active() or _jit_tracing())
     )
 
@@ -79,29 +84,29 @@ def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
-def release_saved(ctx: Any) -> bool:
-    """Drop the graph's saved tensors unless it is retained, and return whether that happened."""
-    ctx.maybe_clear_saved_tensors()
-    return not _keeps_graph()
-
-
 class Signature(NamedTuple):
-    """What a custom op's schema says about its arguments."""
+    """What a custom op's schema says about its arguments, by name."""
 
     name: str
-    required_tensors: int
-    tensors: int
-    """How many there are, optional ones included."""
+    arguments: list[str]
+    required: list[str]
+    """The tensors that must be given. A list of tensors has a star before its name."""
+    optional: list[str]
     written: dict[int, str]
-    """The positions and names of those that the op overwrites."""
+    """The tensors that the op overwrites, by position."""
 
     @classmethod
     def parse(cls, schema: str) -> "Signature":
         parsed = torch._C.parse_schema(schema)
-        types = [str(argument.type) for argument in parsed.arguments]
-        required = types.count("Tensor")
-        written = {place: a.name for place, a in enumerate(parsed.arguments) if a.is_write}
-        return cls(parsed.name, required, required + types.count("Optional[Tensor]"), written)
+        types = {argument.name: str(argument.type) for argument in parsed.arguments}
+        required = {"Tensor": "", "List[Tensor]": "*"}
+        return cls(
+            parsed.name,
+            list(types),
+            [required[kind] + name for name, kind in types.items() if kind in required],
+            [name for name, kind in types.items() if kind == "Optional[Tensor]"],
+            {place: a.name for place, a in enumerate(parsed.arguments) if a.is_write},
+        )
 
 
 def may_autocast() -> bool:
@@ -114,7 +119,7 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return (
         type(module) is torch.nn.Linear
         and module.bias is None
-        and type(module.weight) in PLAIN_TYPES
+        and type(module.weight) in _PLAIN_TYPES
         and is_unhooked(module)
     )
 

@@ -19,12 +19,12 @@ _address = torch.Tensor.data_ptr
 class Launch:
     """A Triton kernel bound to a grid, a device and all of its non-pointer arguments.
 
-    The kernel lists its pointers first. Calls pass those alone, with the same dtypes (or None)
-    each time; a plan guarantees that. Trailing pointers that are always None can be bound too.
-    In a `Chain`, floats that change between calls may follow the pointers.
+    The kernel lists its pointers first. A call passes only those, with the same dtypes each time,
+    and None in the same places; a plan guarantees that. Trailing pointers that are always None can
+    be bound too. In a `Chain`, floats that change between calls may follow the pointers.
 
-    A kernel with an `OVERLAP` parameter is launched to overlap the kernel before it where the
-    device can, and must call `await_inputs` before it touches memory.
+    A kernel with a `PDL` parameter gets programmatic dependent launch where the GPU has it, and
+    must call `gdc_wait` before it touches memory.
     """
 
     def __init__(
@@ -32,8 +32,8 @@ class Launch:
     ) -> None:
         # Triton 3.10 no longer contracts a multiply and an add into an FMA by default.
         self._options: dict[str, object] = {"num_warps": warps, "enable_fp_fusion": True}
-        if "OVERLAP" in kernel.arg_names:
-            arguments["OVERLAP"] = self._options["launch_pdl"] = device.dependent_launch
+        if "PDL" in kernel.arg_names:
+            arguments["PDL"] = self._options["launch_pdl"] = device.pdl
         self._kernel = kernel
         x, y, z = (*grid, 1, 1)[:3]
         self._grid = (x, y, z)
@@ -46,20 +46,15 @@ class Launch:
         # Triton compiles a separate binary for each pattern of 16-byte alignment. Only the fully
         # aligned one is worth keeping at hand.
         aligned = gcd(16, *addresses) == 16
-        if aligned and (direct := self._direct_route()):
-            self._launch_directly(direct, addresses)
+        direct, index = self._direct, self._index
+        if aligned and direct and current_device() == index:
+            direct.function(current_stream(index), *direct.fixed, *addresses, *self._others)
         else:
             self._launch_publicly(tensors, aligned)
-
-    def _direct_route(self) -> DirectLaunch | None:
-        return self._direct if self._direct and current_device() == self._index else None
 
     def _encoding(self, pick: Pick) -> Pick:
         """From a picker of addresses to one of what the direct route takes."""
         return pick
-
-    def _launch_directly(self, direct: DirectLaunch, leading: Sequence[object]) -> None:
-        direct.function(current_stream(self._index), *direct.fixed, *leading, *self._others)
 
     def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
         with torch.cuda.device(self._index):  # Does nothing for the interpreter's -1.

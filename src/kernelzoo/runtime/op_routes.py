@@ -7,8 +7,8 @@
    through a registered custom op, which is what those need to see.
 
 Each decorator takes the custom op's schema and returns a function that picks the route. Arguments
-are positional, as in the schema, with the tensors first. Keyword arguments are extras for the eager
-routes, such as permission to overwrite a buffer. The custom op never receives them.
+are positional, as in the schema, with the tensors first. Parameters with defaults are extras for
+the eager routes, such as permission to overwrite a buffer. The custom op never receives them.
 
 `fake` returns empty outputs of the right shapes, for tracing. `check` validates the arguments
 before the custom op gets them; on the eager routes the op's planner does that, once for each kind
@@ -16,40 +16,53 @@ of call. An op or its `fake` may return None for an output that was not asked fo
 returns an empty tensor in its place.
 """
 
+import inspect
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from textwrap import indent
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .dispatch import (
-    NAMESPACE,
-    PLAIN_TYPES,
-    Signature,
-    any_requires_grad,
-    eager_apply,
-    is_eager,
-    release_saved,
-)
+from .dispatch import NAMESPACE, Signature, any_requires_grad, eager_apply, is_eager, keeps_graph
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
 _FP8 = torch.float8_e4m3fn
-_EAGER_OPTIONALS = PLAIN_TYPES | {type(None), bool}
+
+# The bodies of the functions that pick a route. They are compiled with each op's own parameters,
+# as `dataclasses` compiles an `__init__`. One generic function of `*arguments` would add a tenth to
+# a small op's host time.
+_INFERENCE = """
+    if is_eager(({required}), ({optional} {extras})):
+        return run({arguments} {keywords})
+    return traced({arguments} {keywords})
+"""
+# Autograd spends time on each argument, so all but the tensors reach it as one.
+_DIFFERENTIABLE = """
+    if not is_eager(({required}), ({optional})):
+        return traced({arguments}){pick}
+    if torch.is_grad_enabled() and any_requires_grad({required} {optional}):
+        return apply({required} {optional} (({arguments}), ({extras})))
+    return run({arguments}){pick}
+"""
+_BACKWARD = """
+    if not torch.is_grad_enabled() and is_eager(({required}), ({optional})):
+        return run({arguments} {keywords})
+    return traced({arguments})
+"""
 
 
 def inference_op(
     schema: str, *, check: Function, fake: Function, fp8_as_bytes: bool = False
 ) -> Decorator:
-    """Define an op whose outputs carry no gradient.
+    """Define an op whose outputs carry no gradient. Its extras are optional tensors.
 
     With `fp8_as_bytes`, float8 arguments cross the custom op as uint8, since
     `torch.library.opcheck` cannot compare float8.
     """
     signature = Signature.parse(schema)
-    required, tensors = signature.required_tensors, signature.tensors
 
     def define(run: Function) -> Function:
         def run_on_bytes(*arguments: Any) -> Any:
@@ -58,13 +71,7 @@ def inference_op(
         custom_op = _register(schema, run_on_bytes if fp8_as_bytes else run, fake)
         written = signature.written
 
-        def call(*arguments: Any, **extras: Any) -> Any:
-            if (
-                is_eager(*arguments[:required])
-                and (required == tensors or _all_eager(arguments[required:tensors]))
-                and (not extras or _all_eager(extras.values()))
-            ):
-                return run(*arguments, **extras)
+        def traced(*arguments: Any, **extras: Any) -> Any:
             check(*arguments, **extras)
             inputs = [
                 value.detach() if isinstance(value, Tensor) and place not in written else value
@@ -72,7 +79,7 @@ def inference_op(
             ]
             return custom_op(*(_viewed(inputs, _FP8, torch.uint8) if fp8_as_bytes else inputs))
 
-        return call
+        return _router(_INFERENCE, signature, _extras(run), run=run, traced=traced)
 
     return define
 
@@ -89,18 +96,22 @@ def differentiable_op(
 ) -> Decorator:
     """Define an op with a backward pass.
 
-    `save(ctx, inputs, output, **extras)` stores what `backward(ctx, *grads)` needs. That returns
-    the gradients of the leading inputs; those that nobody asked for are dropped. With
+    `save(ctx, inputs, output, *extras)` stores what `backward(ctx, *grads)` needs. That returns
+    a tuple with the gradients of the leading inputs. With
     `saved_outputs`, every output after the first is only for `save`, and callers do not get it.
     `as_custom_op` is what the custom op runs, if it has to do more than the eager routes.
     """
     signature = Signature.parse(schema)
-    required, tensors = signature.required_tensors, signature.tensors
 
-    def input_gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    nones = (None,) * (len(signature.required) + len(signature.optional) + 1)
+
+    def eager_backward(ctx: Any, *grads: Tensor | None) -> Any:
+        found = backward(ctx, *grads)
+        return found + nones[len(found) :]
+
+    def custom_op_backward(ctx: Any, *grads: Tensor | None) -> Any:
         found = backward(ctx, grads[0]) if saved_outputs else backward(ctx, *grads)
-        pairs = zip_longest(found, ctx.needs_input_grad)
-        return tuple([grad if needed else None for grad, needed in pairs])
+        return found + (None,) * (len(signature.arguments) - len(found))
 
     def save_for_custom_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if saved_outputs:
@@ -110,38 +121,30 @@ def differentiable_op(
 
     def define(run: Function) -> Function:
         def forward(ctx: Any, *inputs: Any) -> Any:
-            arguments = inputs[:-1]
+            arguments, extras = inputs[-1]
             output = run(*arguments)
             ctx.owns_outputs = True
-            save(ctx, arguments, output, **inputs[-1])
+            save(ctx, arguments, output, *extras)
             return output[0] if saved_outputs else output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(input_gradients)}
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(eager_backward)}
         class_name = signature.name.title().replace("_", "")  # Traces show it, with "Backward".
         apply = eager_apply(type(class_name, (torch.autograd.Function,), methods))
         custom_op = _register(schema, as_custom_op or run, fake)
-        custom_op.register_autograd(input_gradients, setup_context=save_for_custom_op)
+        custom_op.register_autograd(custom_op_backward, setup_context=save_for_custom_op)
 
-        def call(*arguments: Any, **extras: Any) -> Any:
-            if not (
-                is_eager(*arguments[:required])
-                and (required == tensors or _all_eager(arguments[required:tensors]))
-            ):
-                check(*arguments)
-                output = custom_op(*arguments)
-            elif torch.is_grad_enabled() and any_requires_grad(*arguments[:tensors]):
-                return apply(*arguments, extras)
-            else:
-                output = run(*arguments)
-            return output[0] if saved_outputs else output
+        def traced(*arguments: Any) -> Any:
+            check(*arguments)
+            return custom_op(*arguments)
 
-        return call
+        source = _DIFFERENTIABLE.replace("{pick}", "[0]" if saved_outputs else "")
+        return _router(source, signature, _extras(save), run=run, traced=traced, apply=apply)
 
     return define
 
 
 def backward_op(schema: str, *, fake: Function) -> Decorator:
-    """Define a step of a backward pass. Its tensors may come in any order, or as a leading list.
+    """Define a step of a backward pass.
 
     Under `create_graph` it takes the custom op, which has no derivative. So a second derivative
     raises an error, and is never silently zero.
@@ -149,13 +152,7 @@ def backward_op(schema: str, *, fake: Function) -> Decorator:
 
     def define(run: Function) -> Function:
         custom_op = _register(schema, run, fake)
-
-        def call(*arguments: Any, **extras: Any) -> Any:
-            if not torch.is_grad_enabled() and is_eager(*_tensors(arguments)):
-                return run(*arguments, **extras)
-            return custom_op(*arguments)
-
-        return call
+        return _router(_BACKWARD, Signature.parse(schema), _extras(run), run=run, traced=custom_op)
 
     return define
 
@@ -166,9 +163,10 @@ def take_saved(ctx: Any, grad: Tensor) -> tuple[tuple[Any, ...], bool]:
     It may if no caller has seen them and no later pass needs them. The graph then lets go of them.
     """
     saved = ctx.saved_tensors
-    if torch.is_grad_enabled() or not is_eager(grad):
+    if torch.is_grad_enabled() or not is_eager((grad,), saved):
         return saved, False
-    return saved, release_saved(ctx) and ctx.owns_outputs and _all_eager(saved)
+    ctx.maybe_clear_saved_tensors()
+    return saved, ctx.owns_outputs and not keeps_graph()
 
 
 def records_gradient(*values: object) -> bool:
@@ -178,6 +176,36 @@ def records_gradient(*values: object) -> bool:
             if getattr(value, "requires_grad", False):
                 return True
     return False
+
+
+def _extras(function: Function) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def _router(
+    body: str, signature: Signature, extras: dict[str, Any], **routes: Function
+) -> Function:
+    lists = {
+        "arguments": signature.arguments,
+        "required": signature.required,
+        "optional": signature.optional,
+        "extras": extras,
+        "keywords": [f"{name}={name}" for name in extras],
+    }
+    texts = {key: "".join(f"{item}, " for item in items) for key, items in lists.items()}
+    parameters = texts["arguments"] + texts["extras"]
+    router = indent(f"def {signature.name}({parameters}):{body.format(**texts)}", "    ")
+    source = f"def bind({', '.join(routes)}):\n{router}    return {signature.name}"
+    scope: dict[str, Any] = {
+        "torch": torch,
+        "is_eager": is_eager,
+        "any_requires_grad": any_requires_grad,
+    }
+    exec(compile(source, f"<routes of {signature.name}>", "exec"), scope)
+    function: Function = scope["bind"](**routes)
+    function.__defaults__ = tuple(extras.values())
+    return function
 
 
 def _register(schema: str, run: Function, fake: Function) -> Any:
@@ -199,18 +227,10 @@ def _adapted(function: Function) -> Function:
         output = function(*[tuple(a) if isinstance(a, list) else a for a in arguments])
         if not isinstance(output, tuple):
             return output
-        return tuple([_tensors(arguments)[0].new_empty(0) if o is None else o for o in output])
+        like = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+        return tuple([like.new_empty(0) if o is None else o for o in output])
 
     return call
-
-
-def _tensors(arguments: tuple[Any, ...]) -> list[Tensor]:
-    values = arguments[0] if isinstance(arguments[0], list) else arguments
-    return [value for value in values if isinstance(value, Tensor)]
-
-
-def _all_eager(optionals: Iterable[object]) -> bool:
-    return _EAGER_OPTIONALS.issuperset(map(type, optionals))
 
 
 def _viewed(values: Iterable[Any], old: torch.dtype, new: torch.dtype) -> list[Any]:

@@ -62,9 +62,9 @@ def sum_rows(values, ROWS: tl.constexpr):
 
 
 @triton.jit
-def load_step(operand, start, DEPTH: tl.constexpr, STRIDE: tl.constexpr):
-    """Load a product's operand, given as the pointers, depths and row mask of its first step."""
-    pointers, depth, mask = operand
-    if DEPTH % STRIDE != 0:
-        mask = mask & (depth < DEPTH - start)
+def load_k_step(operand, start, K: tl.constexpr, STRIDE: tl.constexpr):
+    """Load one K step of a GEMM operand, given as its first step's pointers, K indices and mask."""
+    pointers, k, mask = operand
+    if K % STRIDE != 0:
+        mask = mask & (k < K - start)
     return tl.load(pointers + start, mask, 0.0)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import triton
 from triton.backends.nvidia import driver
 
+from .fast_paths import warn_once
+
 Encode = Callable[[Any], Sequence[object]]
 """From a TMA descriptor to the arguments that stand for it in a direct launch."""
 
@@ -27,6 +29,11 @@ def _release() -> str:
 
 def known_release() -> bool:
     return _release() in _KNOWN_RELEASES
+
+
+def unknown_release_text() -> str:
+    first, *_, last = _KNOWN_RELEASES
+    return f"kernelzoo's fast paths need Triton {first} to {last}, and this is {triton.__version__}"
 
 
 class DirectLaunch(NamedTuple):
@@ -45,7 +52,10 @@ def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | N
     route = os.environ.get("KERNELZOO_LAUNCHER", "direct")
     if route not in ("direct", "public"):
         raise ValueError(f"KERNELZOO_LAUNCHER is {route!r}; expected 'direct' or 'public'")
-    if route == "public" or not known_release():
+    if route == "public":
+        return None
+    if not known_release():
+        warn_once(f"{unknown_release_text()}, so each kernel launch takes more host time")
         return None
     run = compiled.run
     encoders = tuple(map(_encoder, getattr(compiled.metadata, "tensordesc_meta", None) or ()))

@@ -1,18 +1,16 @@
-"""Gluon device functions for an FP8 product on sm_90 whose operands fit in shared memory.
+"""Device functions for an FP8 GEMM on sm_90 whose operands all fit in shared memory at once.
 
-A program asks for all of its operands at once, in STEPS pieces, and multiplies each as it lands.
-
-Weights are dense, and are the operand that must have 64 rows. To get by with fewer CHANNELS, a
-program FOLDs the depth: it stacks that many stretches of each channel, and of each token, and keeps
-the blocks of the product whose stretches match. The programs of a CLUSTER split one tile's depth.
+A CTA starts all of its loads together, in STEPS groups along K, and multiplies each as it arrives.
+The weights are the operand that must have 64 rows; `fp8.kernels` explains how a FOLD gets by with
+fewer CHANNELS. The CTAs of a CLUSTER share one tile by split-K.
 """
 
-from ..runtime.gluon import async_copy, barrier, constexpr_function, gl, hopper, jit, start_copy
+from ...runtime.gluon import async_copy, barrier, constexpr_function, gl, hopper, jit, start_copy
 
 
 @jit
 def tile_spans(rows, tokens, WIDTH: gl.constexpr, CHANNELS: gl.constexpr, CLUSTER: gl.constexpr):
-    """Return the program's tokens and channels, each as the first and the one after the last."""
+    """Return the CTA's tokens and channels, each as the first and the one after the last."""
     ACROSS: gl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     tile = gl.program_id(0) // CLUSTER
     token, channel = tile // ACROSS * tokens, tile % ACROSS * CHANNELS
@@ -27,40 +25,40 @@ def operand_pieces(
     COUNT: gl.constexpr,
     FOLD: gl.constexpr,
     CLUSTER: gl.constexpr,
-    DEPTH: gl.constexpr,
-    STEP: gl.constexpr,
+    K: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     STEPS: gl.constexpr,
 ):
-    """Return the pointers, mask and depths of each step, for COUNT rows of a matrix."""
-    SLICE: gl.constexpr = STEPS * FOLD * STEP
+    """Return the pointers, mask and K indices of each K step, for COUNT rows of a matrix."""
+    SLICE: gl.constexpr = STEPS * FOLD * BLOCK_K
     VECTOR: gl.constexpr = 128 // ptr.dtype.element_ty.primitive_bitwidth
-    LANES: gl.constexpr = STEP // VECTOR
+    LANES: gl.constexpr = BLOCK_K // VECTOR
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, VECTOR], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
     )
     index = gl.arange(0, COUNT * FOLD, gl.SliceLayout(1, LAYOUT))[:, None]
     row = span[0] + index % COUNT
     start = gl.program_id(0) % CLUSTER * SLICE
-    depth = start + gl.arange(0, STEP, gl.SliceLayout(0, LAYOUT))[None, :]
+    k = start + gl.arange(0, BLOCK_K, gl.SliceLayout(0, LAYOUT))[None, :]
     if FOLD > 1:
-        depth += index // COUNT * STEP
-    pointers = ptr + row.to(gl.int64) * stride + depth
+        k += index // COUNT * BLOCK_K
+    pointers = ptr + row.to(gl.int64) * stride + k
     pieces = ()
-    for step in gl.static_range(0, SLICE, FOLD * STEP):
+    for step in gl.static_range(0, SLICE, FOLD * BLOCK_K):
         mask = row < span[1]
-        if CLUSTER * SLICE > DEPTH:
-            mask = mask & (depth + step < DEPTH)
-        pieces += ((pointers + step, mask, depth + step),)
+        if CLUSTER * SLICE > K:
+            mask = mask & (k + step < K)
+        pieces += ((pointers + step, mask, k + step),)
     return pieces
 
 
 @jit
-def new_buffers(ROWS: gl.constexpr, STEP: gl.constexpr, STEPS: gl.constexpr):
+def new_buffers(ROWS: gl.constexpr, BLOCK_K: gl.constexpr, STEPS: gl.constexpr):
     """Separate allocations, or Gluon puts a barrier between the copies into them."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 8, 2)
     buffers = ()
     for _ in gl.static_range(STEPS):
-        buffers += (gl.allocate_shared_memory(gl.float8e4nv, [ROWS, STEP], LAYOUT),)
+        buffers += (gl.allocate_shared_memory(gl.float8e4nv, [ROWS, BLOCK_K], LAYOUT),)
     return buffers
 
 
@@ -75,11 +73,11 @@ def start_copies(operands, FIRST: gl.constexpr, END: gl.constexpr):
 
 
 @jit
-def multiply(weights, tokens, RUN: gl.constexpr):
-    """Multiply the buffers, whose copies are the last groups committed, one for each step.
+def mma(weights, tokens, PROMOTE_EVERY: gl.constexpr):
+    """Multiply the buffers, whose copies are the last groups committed, one for each K step.
 
-    Hopper's FP8 products keep only about 14 bits of a running sum. So each RUN of steps gets a sum
-    of its own, and those are added in fp32.
+    Hopper's FP8 tensor cores keep only about 14 bits of an accumulator. So every PROMOTE_EVERY
+    steps get an accumulator of their own, and those are added in fp32.
     """
     STEPS: gl.constexpr = len(weights)
     ROWS: gl.constexpr = weights[0].shape[0]
@@ -90,30 +88,30 @@ def multiply(weights, tokens, RUN: gl.constexpr):
     )
     runs = ()
     for step in gl.static_range(STEPS):
-        _await_copies(STEPS - 1 - step)
-        if step % RUN == 0:
+        _wait_for_copies(STEPS - 1 - step)
+        if step % PROMOTE_EVERY == 0:
             running = gl.zeros((ROWS, COLUMNS), gl.float32, LAYOUT)
         running = hopper.warpgroup_mma(
             weights[step],
             tokens[step].permute((1, 0)),
             running,
-            use_acc=step % RUN > 0,
+            use_acc=step % PROMOTE_EVERY > 0,
             is_async=True,
         )
-        if step % RUN == RUN - 1 or step == STEPS - 1:
+        if step % PROMOTE_EVERY == PROMOTE_EVERY - 1 or step == STEPS - 1:
             runs += (running,)
-    sums = hopper.warpgroup_mma_wait(0, runs)
+    acc = hopper.warpgroup_mma_wait(0, runs)
     if len(runs) == 1:
-        return sums
+        return acc
     else:
-        total = sums[0]
+        total = acc[0]
         for run in gl.static_range(1, len(runs)):
-            total += sums[run]
+            total += acc[run]
         return total
 
 
 @jit
-def _await_copies(PENDING: gl.constexpr):
+def _wait_for_copies(PENDING: gl.constexpr):
     # Gluon's own wait has its barrier before the fence, and so would need a second one.
     WAIT: gl.constexpr = "cp.async.wait_group $1; fence.proxy.async.shared::cta;"
     gl.inline_asm_elementwise(WAIT, "=r,n", [gl.to_tensor(PENDING)], gl.int32, False, 1)
@@ -132,15 +130,15 @@ def spread(channels, tokens, fold, warps):
 
 
 @jit
-def unfolded(product, FOLD: gl.constexpr, SPREAD: gl.constexpr):
-    """Return the [channels, tokens] sums of a folded product, shared out as SPREAD has them."""
-    CHANNELS: gl.constexpr = product.shape[0] // FOLD
-    TOKENS: gl.constexpr = product.shape[1] // FOLD
-    row = gl.arange(0, product.shape[0], gl.SliceLayout(1, product.type.layout))[:, None]
-    column = gl.arange(0, product.shape[1], gl.SliceLayout(0, product.type.layout))[None, :]
-    matching = gl.where(row // CHANNELS == column // TOKENS, product, 0.0)
+def unfolded(partial_acc, FOLD: gl.constexpr, SPREAD: gl.constexpr):
+    """Return the [channels, tokens] result of a folded GEMM, in the layout SPREAD."""
+    CHANNELS: gl.constexpr = partial_acc.shape[0] // FOLD
+    TOKENS: gl.constexpr = partial_acc.shape[1] // FOLD
+    row = gl.arange(0, partial_acc.shape[0], gl.SliceLayout(1, partial_acc.type.layout))[:, None]
+    column = gl.arange(0, partial_acc.shape[1], gl.SliceLayout(0, partial_acc.type.layout))[None, :]
+    matching = gl.where(row // CHANNELS == column // TOKENS, partial_acc, 0.0)
     stretches = gl.sum(matching.reshape((FOLD, CHANNELS, FOLD, TOKENS)), 2)
-    barrier()  # The conversion reuses buffers that other warps' products may still be reading.
+    barrier()  # The conversion reuses buffers that other warps' GEMMs may still be reading.
     return gl.sum(gl.convert_layout(stretches, SPREAD), 0)
 
 

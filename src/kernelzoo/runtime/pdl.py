@@ -1,25 +1,29 @@
-"""Device functions that overlap a kernel with the one before it (sm_90 and later)."""
+"""Device functions for programmatic dependent launch (PDL), on sm_90 and later.
+
+With PDL a kernel starts while the one before it is still finishing. It may compute addresses and
+prefetch into L2 at once, but must call `gdc_wait` before it reads what that kernel may write.
+"""
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra import cuda
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr, START_NEXT: tl.constexpr = True):
-    """Wait until earlier kernels have finished, then let the next one start being scheduled."""
-    if OVERLAP:
-        gdc_wait()
-    if OVERLAP and START_NEXT:
+def gdc_wait(PDL: tl.constexpr, LAUNCH_DEPENDENTS: tl.constexpr = True):
+    """Wait until all earlier kernels have finished, then let the next kernel start."""
+    if PDL:
+        cuda.gdc_wait()
+    if PDL and LAUNCH_DEPENDENTS:
         # Not before the wait: the next kernel may assume that all but this one are complete.
-        gdc_launch_dependents()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch_rows(first_ptr, stride, count, width):
     """Ask for `count` rows, at most one for each thread, to be brought into L2.
 
-    This is safe before `await_inputs`. L2 is where the GPU's writes become coherent, so a line
+    This is safe before `gdc_wait`. L2 is where the GPU's writes become coherent, so a line
     fetched early still receives whatever an earlier kernel has yet to store in it.
     """
     ITEM_BYTES: tl.constexpr = first_ptr.dtype.element_ty.primitive_bitwidth // 8
@@ -56,21 +60,21 @@ def prefetch_rows(first_ptr, stride, count, width):
 
 @triton.jit
 def prefetch_span(ptr, start, size, end):
-    """Ask for `size` elements from `start` on, but none from `end` on, in the same way."""
+    """Prefetch `size` elements from `start` into L2, stopping at `end`. Safe before `gdc_wait`."""
     prefetch_rows(ptr + start, 0, start < end, tl.minimum(end - start, size))
 
 
 @triton.jit
 def prefetch_lines(pointers):
-    """Ask for the line of 128 bytes that each pointer is in, in the same way."""
+    """Prefetch each pointer's 128-byte line into L2. Safe before `gdc_wait`."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
-def keep_order():
+def scheduling_barrier():
     """Stop ptxas from moving instructions past this point, with a loop that never repeats.
 
-    It would put address arithmetic after a wait, and to save registers it would put off loads.
+    Otherwise it moves address arithmetic to after a wait, and delays loads to save registers.
     """
     tl.inline_asm_elementwise(
         """{

@@ -1,22 +1,23 @@
-"""Gluon device functions with which the programs of a `ClusterLaunch` add up their tiles.
+"""Split-K within a cluster: its CTAs add up their accumulators in distributed shared memory.
 
-Each program owns an equal share of the rows, a multiple of 16. It receives those rows of every
-program's tile straight into its shared memory, and adds them in a fixed order.
+Each CTA owns an equal share of the rows, a multiple of 16. Every CTA writes those rows of its tile
+straight into the owner's receive buffer, and the owner adds them in a fixed order. The kernel must
+be launched by a `ClusterLaunch`.
 """
 
-from .gluon import gl, jit
+from ..gluon import gl, jit
 
 _BARRIER_BYTES = gl.constexpr(16)
 
 
-def inbox_bytes(rows: int, columns: int) -> int:
+def receive_bytes(rows: int, columns: int) -> int:
     size: int = 4 * rows * columns + _BARRIER_BYTES.value
     return size
 
 
 @jit
-def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    """Tell the cluster that this program is ready to receive, and return its inbox's address."""
+def open_receive_buffer(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Tell the cluster that this CTA is ready to receive, and return its buffer's address."""
     return gl.inline_asm_elementwise(
         """{
         .reg .pred first;
@@ -41,8 +42,8 @@ def open_inbox(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
 
 
 @jit
-def await_inboxes():
-    """Wait until all the cluster's inboxes are open."""
+def wait_for_receive_buffers():
+    """Wait until every CTA of the cluster has opened its receive buffer."""
     gl.inline_asm_elementwise("barrier.cluster.wait.aligned;", "=r", [], gl.int32, False, 1)
 
 
@@ -59,15 +60,18 @@ def _places(ROWS: gl.constexpr, COLUMNS: gl.constexpr, SHARE: gl.constexpr, LAYO
 
 
 @jit
-def own_share_of_sum(tile, inbox, CLUSTER: gl.constexpr, LAYOUT: gl.constexpr):
-    """Takes an fp32 product, of which no two threads hold the same value. LAYOUT is a product's."""
+def reduce_scatter(tile, receive_buffer, CLUSTER: gl.constexpr, LAYOUT: gl.constexpr):
+    """Return this CTA's rows of the sum of all the cluster's tiles, in the MMA layout LAYOUT.
+
+    `tile` is an fp32 accumulator in which no two threads hold the same value.
+    """
     ROWS: gl.constexpr = tile.shape[0]
     COLUMNS: gl.constexpr = tile.shape[1]
     SHARE: gl.constexpr = ROWS // CLUSTER
     SHARE_BYTES: gl.constexpr = 4 * SHARE * COLUMNS
-    barrier = inbox + CLUSTER * SHARE_BYTES
-    PRODUCT: gl.constexpr = tile.type.layout
-    owner, offset = _places(ROWS, COLUMNS, SHARE, PRODUCT)
+    barrier = receive_buffer + CLUSTER * SHARE_BYTES
+    MMA_LAYOUT: gl.constexpr = tile.type.layout
+    owner, offset = _places(ROWS, COLUMNS, SHARE, MMA_LAYOUT)
     gl.inline_asm_elementwise(
         """{
         .reg .b32 place, barrier;
@@ -77,7 +81,7 @@ def own_share_of_sum(tile, inbox, CLUSTER: gl.constexpr, LAYOUT: gl.constexpr):
             [place], {$4, $5, $6, $7}, [barrier];
         }""",
         "=r,=r,=r,=r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r,r",
-        [tile, inbox + gl.program_id(0) % CLUSTER * SHARE_BYTES + offset, owner, barrier],
+        [tile, receive_buffer + gl.program_id(0) % CLUSTER * SHARE_BYTES + offset, owner, barrier],
         gl.int32,
         False,
         4,
@@ -99,7 +103,7 @@ def own_share_of_sum(tile, inbox, CLUSTER: gl.constexpr, LAYOUT: gl.constexpr):
         False,
         1,
     )
-    place = inbox + _places(SHARE, COLUMNS, SHARE, LAYOUT)[1]
+    place = receive_buffer + _places(SHARE, COLUMNS, SHARE, LAYOUT)[1]
     total = _received(place)
     for sender in gl.static_range(1, CLUSTER):
         total += _received(place + sender * SHARE_BYTES)

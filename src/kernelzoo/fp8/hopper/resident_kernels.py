@@ -1,15 +1,15 @@
 """Gluon kernels of the FP8 feed-forward block on sm_90, for sizes where latency is all that counts.
 
-`resident` has their product, and explains its FOLD, CLUSTER and STEPS.
+`resident` has their GEMM, and explains its FOLD, CLUSTER and STEPS.
 """
 
-from ..runtime.exchange import await_inboxes, open_inbox, own_share_of_sum
-from ..runtime.gluon import gl, jit, keep_allocated, spare_memory
-from ..runtime.overlap import await_inputs, keep_order, prefetch_rows, prefetch_span
-from ..runtime.pairs import widened
-from .formulas import hidden_values, output_values, requantized
-from .resident import (
-    multiply,
+from ...runtime.gluon import gl, jit, keep_allocated, spare_memory
+from ...runtime.hopper.pairs import widened
+from ...runtime.hopper.split_k import open_receive_buffer, reduce_scatter, wait_for_receive_buffers
+from ...runtime.pdl import gdc_wait, prefetch_rows, prefetch_span, scheduling_barrier
+from ..formulas import hidden_values, output_values, requantized
+from .resident_gemm import (
+    mma,
     new_buffers,
     operand_pieces,
     result_indices,
@@ -26,12 +26,12 @@ def _in_pairs(ptr):
 
 
 @jit
-def _load_pairs(pieces, inverse_ptr, depth):
-    """Return x and its inverse scale for each step. `formulas` says why `depth` is no constant."""
+def _load_pairs(pieces, inverse_ptr, k):
+    """Return x and its inverse scale for each step. `requantized` says why `k` is no constant."""
     loaded = ()
     for step in gl.static_range(len(pieces)):
         pointers, mask, column = pieces[step]
-        loaded += ((gl.load(pointers, mask, 0), gl.load(inverse_ptr + column, column < depth, 0)),)
+        loaded += ((gl.load(pointers, mask, 0), gl.load(inverse_ptr + column, column < k, 0)),)
     return loaded
 
 
@@ -55,66 +55,66 @@ def fp8_up_resident(
     reciprocal,
     rows,
     tokens,
-    depth,
+    k,
     x_stride,
-    DEPTH: gl.constexpr,
+    K: gl.constexpr,
     WIDTH: gl.constexpr,
     CHANNELS: gl.constexpr,
     TOKENS: gl.constexpr,
     FOLD: gl.constexpr,
-    STEP: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     STEPS: gl.constexpr,
-    RUN: gl.constexpr,
+    PROMOTE_EVERY: gl.constexpr,
     AHEAD: gl.constexpr,
     SPARE_KIB: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ):
-    """A program takes any number of `tokens`, in a tile of TOKENS.
+    """A CTA takes any number of `tokens`, in a tile of TOKENS.
 
     Given an inverse scale for x, it quantises x while the first AHEAD steps' weights are coming.
     """
     token_span, channel_span = tile_spans(rows, tokens, WIDTH, CHANNELS, 1)
     first_token, first_channel = token_span[0], channel_span[0]
     if first_token == 0:
-        prefetch_span(weight_ptr, first_channel * DEPTH, CHANNELS * DEPTH, WIDTH * DEPTH)
+        prefetch_span(weight_ptr, first_channel * K, CHANNELS * K, WIDTH * K)
         prefetch_span(bias_ptr, first_channel, CHANNELS, WIDTH)
         prefetch_span(inverse_ptr, first_channel, CHANNELS, WIDTH)
     if first_channel == 0:
         count = token_span[1] - first_token
-        prefetch_rows(x_ptr + first_token.to(gl.int64) * x_stride, x_stride, count, DEPTH)
+        prefetch_rows(x_ptr + first_token.to(gl.int64) * x_stride, x_stride, count, K)
         if input_inverse_ptr is not None:
-            prefetch_rows(input_inverse_ptr, 0, 1, DEPTH)
-    weights = operand_pieces(weight_ptr, DEPTH, channel_span, CHANNELS, FOLD, 1, DEPTH, STEP, STEPS)
+            prefetch_rows(input_inverse_ptr, 0, 1, K)
+    weights = operand_pieces(weight_ptr, K, channel_span, CHANNELS, FOLD, 1, K, BLOCK_K, STEPS)
     if input_inverse_ptr is None:
-        xs = operand_pieces(x_ptr, x_stride, token_span, TOKENS, FOLD, 1, DEPTH, STEP, STEPS)
+        xs = operand_pieces(x_ptr, x_stride, token_span, TOKENS, FOLD, 1, K, BLOCK_K, STEPS)
     else:  # In pairs, since taking those apart on arrival would hold up the weights' copies.
         pairs_ptr = _in_pairs(x_ptr)
         xs = operand_pieces(
-            pairs_ptr, x_stride // 2, token_span, TOKENS, FOLD, 1, DEPTH // 2, STEP // 2, STEPS
+            pairs_ptr, x_stride // 2, token_span, TOKENS, FOLD, 1, K // 2, BLOCK_K // 2, STEPS
         )
     if SPARE_KIB > 0:
         spare = spare_memory(SPARE_KIB)
-    weight_buffers = new_buffers(CHANNELS * FOLD, STEP, STEPS)
-    x_buffers = new_buffers(TOKENS * FOLD, STEP, STEPS)
+    weight_buffers = new_buffers(CHANNELS * FOLD, BLOCK_K, STEPS)
+    x_buffers = new_buffers(TOKENS * FOLD, BLOCK_K, STEPS)
     SPREAD: gl.constexpr = spread(CHANNELS, TOKENS, FOLD, gl.num_warps())
     token, channel, exists, mask = result_indices(
         token_span, channel_span, CHANNELS, TOKENS, gl.SliceLayout(0, SPREAD)
     )
 
-    keep_order()
-    await_inputs(OVERLAP)
+    scheduling_barrier()
+    gdc_wait(PDL)
     if input_inverse_ptr is None:
         start_copies(((x_buffers, xs), (weight_buffers, weights)), 0, STEPS)
     else:
-        loaded = _load_pairs(xs, _in_pairs(input_inverse_ptr), depth // 2)
-        keep_order()
+        loaded = _load_pairs(xs, _in_pairs(input_inverse_ptr), k // 2)
+        scheduling_barrier()
         start_copies(((weight_buffers, weights),), 0, AHEAD)
-        keep_order()
+        scheduling_barrier()
         _store_quantized(x_buffers, loaded, input_reciprocal, x_ptr.dtype.element_ty)
         start_copies(((weight_buffers, weights),), AHEAD, STEPS)
     bias, inverse = gl.load(bias_ptr + channel, exists), gl.load(inverse_ptr + channel, exists)
-    sums = unfolded(multiply(weight_buffers, x_buffers, RUN), FOLD, SPREAD)
-    hidden = hidden_values(sums, alpha, bias, inverse, reciprocal, True)
+    acc = unfolded(mma(weight_buffers, x_buffers, PROMOTE_EVERY), FOLD, SPREAD)
+    hidden = hidden_values(acc, alpha, bias, inverse, reciprocal, True)
     gl.store(hidden_ptr + token * WIDTH + channel, hidden, mask)
     if SPARE_KIB > 0:
         keep_allocated(spare)
@@ -134,16 +134,16 @@ def fp8_down_resident(
     gate_stride,
     residual_stride,
     out_stride,
-    DEPTH: gl.constexpr,
+    K: gl.constexpr,
     WIDTH: gl.constexpr,
     CHANNELS: gl.constexpr,
     TOKENS: gl.constexpr,
     FOLD: gl.constexpr,
     CLUSTER: gl.constexpr,
-    STEP: gl.constexpr,
+    BLOCK_K: gl.constexpr,
     STEPS: gl.constexpr,
-    RUN: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PROMOTE_EVERY: gl.constexpr,
+    PDL: gl.constexpr,
 ):
     """Must directly follow an up projection, since it reads all but the hidden values early.
 
@@ -151,16 +151,14 @@ def fp8_down_resident(
     The early reads bypass L1, which is not known to be fresh before the wait.
     """
     if CLUSTER > 1:
-        inbox = open_inbox(CHANNELS, TOKENS)
+        receive_buffer = open_receive_buffer(CHANNELS, TOKENS)
     token_span, channel_span = tile_spans(rows, tokens, WIDTH, CHANNELS, CLUSTER)
     weights = operand_pieces(
-        weight_ptr, DEPTH, channel_span, CHANNELS, FOLD, CLUSTER, DEPTH, STEP, STEPS
+        weight_ptr, K, channel_span, CHANNELS, FOLD, CLUSTER, K, BLOCK_K, STEPS
     )
-    hiddens = operand_pieces(
-        hidden_ptr, DEPTH, token_span, TOKENS, FOLD, CLUSTER, DEPTH, STEP, STEPS
-    )
-    weight_buffers = new_buffers(CHANNELS * FOLD, STEP, STEPS)
-    hidden_buffers = new_buffers(TOKENS * FOLD, STEP, STEPS)
+    hiddens = operand_pieces(hidden_ptr, K, token_span, TOKENS, FOLD, CLUSTER, K, BLOCK_K, STEPS)
+    weight_buffers = new_buffers(CHANNELS * FOLD, BLOCK_K, STEPS)
+    hidden_buffers = new_buffers(TOKENS * FOLD, BLOCK_K, STEPS)
     start_copies(((weight_buffers, weights),), 0, STEPS)
     SHARE: gl.constexpr = CHANNELS // CLUSTER
     SPREAD: gl.constexpr = spread(CHANNELS, TOKENS, FOLD, gl.num_warps())
@@ -178,14 +176,14 @@ def fp8_down_resident(
     else:
         gate = gl.load(gate_ptr + token * gate_stride + channel, mask, cache_modifier=".cg")
 
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     start_copies(((hidden_buffers, hiddens),), 0, STEPS)
     if CLUSTER > 1:
-        await_inboxes()
-    product = multiply(weight_buffers, hidden_buffers, RUN)
+        wait_for_receive_buffers()
+    partial_acc = mma(weight_buffers, hidden_buffers, PROMOTE_EVERY)
     if CLUSTER == 1:
-        sums = unfolded(product, FOLD, SPREAD)
+        acc = unfolded(partial_acc, FOLD, SPREAD)
     else:
-        sums = own_share_of_sum(product, inbox, CLUSTER, LAYOUT)
-    out = output_values(sums, alpha, bias, gate, residual)
+        acc = reduce_scatter(partial_acc, receive_buffer, CLUSTER, LAYOUT)
+    out = output_values(acc, alpha, bias, gate, residual)
     gl.store(out_ptr + token * out_stride + channel, out, mask)

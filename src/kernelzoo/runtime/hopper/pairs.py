@@ -1,6 +1,6 @@
 """Gluon device functions that hold pairs of 16-bit columns in int32."""
 
-from .gluon import gl, jit
+from ..gluon import gl, jit
 
 
 @jit
@@ -9,12 +9,12 @@ def even_and_odd(tile):
 
 
 @jit
-def packed(sums, DTYPE: gl.constexpr):
+def packed(acc, DTYPE: gl.constexpr):
     """Round pairs of columns into int32. As 16-bit values, ptxas would give each a register."""
     ROUND: gl.constexpr = (
         "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
     )
-    even, odd = even_and_odd(sums)
+    even, odd = even_and_odd(acc)
     return gl.inline_asm_elementwise(ROUND, "=r,r,r", [even, odd], gl.int32, False, 1)
 
 

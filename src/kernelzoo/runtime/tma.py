@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .device import Device
+from .dispatch import current_device, current_stream
 from .gluon import TensorDescriptor, gl
 from .launcher import Launch, Pick
 from .triton_internals import Encode
@@ -52,7 +53,7 @@ def _encoded(encode: Encode, describe: Describe, address: int) -> Sequence[objec
     return encode(describe(SimpleNamespace(data_ptr=lambda: address)))
 
 
-class DescribedLaunch(Launch):
+class TmaLaunch(Launch):
     """A launch whose first tensors become descriptors. All must be aligned to 16 bytes."""
 
     def __init__(
@@ -67,13 +68,14 @@ class DescribedLaunch(Launch):
         self._matrices = matrices
 
     def run(self, *tensors: Any) -> None:
-        if direct := self._direct_route():
-            addresses = [0 if t is None else t.data_ptr() for t in tensors]
-            self._launch_directly(direct, self._described(addresses))
+        direct, index = self._direct, self._index
+        if direct and current_device() == index:
+            leading = self._encoded_arguments([0 if t is None else t.data_ptr() for t in tensors])
+            direct.function(current_stream(index), *direct.fixed, *leading, *self._others)
         else:
             self._launch_publicly(tensors, aligned=True)
 
-    def _described(self, leading: Sequence[Any]) -> list[object]:
+    def _encoded_arguments(self, leading: Sequence[Any]) -> list[object]:
         assert self._direct
         encoded: list[object] = []
         for arguments in zip(self._direct.encoders, self._matrices, leading, strict=False):
@@ -82,7 +84,7 @@ class DescribedLaunch(Launch):
         return encoded
 
     def _encoding(self, pick: Pick) -> Pick:
-        return lambda arguments: self._described(pick(arguments))
+        return lambda arguments: self._encoded_arguments(pick(arguments))
 
     def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
         described = [describe(t) for describe, t in zip(self._matrices, leading, strict=False)]

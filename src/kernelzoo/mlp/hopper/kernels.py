@@ -1,6 +1,6 @@
-"""The gated MLP's large products on sm_90, in Gluon. `runtime.pipeline` has their main loop."""
+"""The gated MLP's large GEMMs on sm_90. `runtime.hopper.gemm_pipeline` has their main loop."""
 
-from ..runtime.gluon import (
+from ...runtime.gluon import (
     barrier,
     gl,
     hopper,
@@ -11,19 +11,19 @@ from ..runtime.gluon import (
     start_store,
     tma,
 )
-from ..runtime.overlap import await_inputs
-from ..runtime.pipeline import (
-    STEP,
+from ...runtime.hopper.gemm_pipeline import (
+    BLOCK_K,
     corner,
     new_barriers,
     new_buffers,
     new_grid,
-    new_ring,
+    new_pipeline,
     run_tiles,
     tile_count,
     unpacked,
 )
-from .activations import gated, gated_gradients, widen
+from ...runtime.pdl import gdc_wait
+from ..activations import gated, gated_gradients, widen
 
 
 @jit
@@ -35,7 +35,7 @@ def _store_part(
     part,
     OUTPUT: gl.constexpr,
     ACTIVATION: gl.constexpr,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ):
     """Store some columns of the hidden values (OUTPUT 0), or of the gate or the up projection."""
     descs, buffers = outputs
@@ -46,9 +46,9 @@ def _store_part(
         )
     else:
         values = unpacked(gate if OUTPUT == 1 else up, buffers.dtype)
-    row, column = corner(tile, grid, GROUP)
+    row, column = corner(tile, grid, WARPGROUP)
     # A group's two buffers alternate, also from tile to tile, since it has an even number of parts.
-    buffer = buffers.index(2 * GROUP + (part * len(descs) + OUTPUT) % 2)
+    buffer = buffers.index(2 * WARPGROUP + (part * len(descs) + OUTPUT) % 2)
     tma.store_wait(1)
     barrier()
     buffer.store(values.to(buffer.dtype))
@@ -67,44 +67,44 @@ def gated_projection_fwd_tma(
     up_desc,
     rows,
     ACTIVATION: gl.constexpr,
-    DEPTH: gl.constexpr,
+    K: gl.constexpr,
     WIDTH: gl.constexpr,
-    BAND: gl.constexpr,
+    GROUP_M: gl.constexpr,
     STAGES: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ):
-    """Both projections, as one product of twice the width, and the activation."""
+    """Both projections, as one GEMM of twice the width, and the activation."""
     COLUMNS: gl.constexpr = gate_weight_desc.block_shape[0]
     weight_buffers = new_buffers(gate_weight_desc, 2 * STAGES)
-    ring = new_ring(x_desc, reshaped(weight_buffers, [STAGES, 2 * COLUMNS, STEP]))
+    pipeline = new_pipeline(x_desc, reshaped(weight_buffers, [STAGES, 2 * COLUMNS, BLOCK_K]))
     descs = (hidden_desc,) if gate_desc is None else (hidden_desc, gate_desc, up_desc)
     outputs = descs, new_buffers(hidden_desc, 4)
-    await_inputs(OVERLAP)
+    gdc_wait(PDL)
     run_tiles(
         x_desc,
         (gate_weight_desc, up_weight_desc),
         weight_buffers,
-        ring,
-        new_grid(rows, WIDTH, COLUMNS, BAND, REPEAT=True),
+        pipeline,
+        new_grid(rows, WIDTH, COLUMNS, GROUP_M, REPEAT=True),
         outputs,
         _store_part,
         ACTIVATION,
         PARTS=COLUMNS // hidden_desc.block_shape[1],
         PIECES=len(descs),
         LINEAR=True,
-        DEPTH=DEPTH,
+        K=K,
     )
 
 
 @jit
-def _fetch_part(outputs, tile, grid, part, PARTS: gl.constexpr, GROUP: gl.constexpr):
+def _fetch_part(outputs, tile, grid, part, PARTS: gl.constexpr, WARPGROUP: gl.constexpr):
     """Start loading a part of both projections. Parts from PARTS on are the next tile's."""
     descs, buffers, arrived = outputs
     SLOTS: gl.constexpr = arrived.shape[0] // 2
-    slot = SLOTS * GROUP + part % SLOTS
+    slot = SLOTS * WARPGROUP + part % SLOTS
     tile += part // PARTS * gl.num_programs(0)
     if tile < tile_count(grid):
-        row, column = corner(tile, grid, GROUP)
+        row, column = corner(tile, grid, WARPGROUP)
         column += part % PARTS * buffers.shape[2]
         mbarrier.expect(arrived.index(slot), 2 * descs[0].block_type.nbytes)
         for i in gl.static_range(2):
@@ -120,7 +120,7 @@ def _differentiate_part(
     part,
     PIECE: gl.constexpr,
     ACTIVATION: gl.constexpr,
-    GROUP: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ):
     """Turn some columns of the projections into their gradients, in a slot of shared memory.
 
@@ -130,7 +130,7 @@ def _differentiate_part(
     SLOTS: gl.constexpr = arrived.shape[0] // 2
     PARTS: gl.constexpr = len(parts)
     if PIECE == 0:
-        slot = SLOTS * GROUP + part % SLOTS
+        slot = SLOTS * WARPGROUP + part % SLOTS
         uses = (tile // gl.num_programs(0) * PARTS + part) // SLOTS
         mbarrier.wait(arrived.index(slot), uses & 1)
         grad = unpacked(parts[0], buffers.dtype)
@@ -143,13 +143,13 @@ def _differentiate_part(
         up.store(grad_up)
         hopper.fence_async_shared()
         barrier()
-        row, column = corner(tile, grid, GROUP)
+        row, column = corner(tile, grid, WARPGROUP)
         start_store(descs[2], [row, column + part * grad.shape[1]], gate)
         start_store(descs[3], [row, column + part * grad.shape[1]], up)
     else:
         tma.store_wait(0)
         barrier()
-        _fetch_part(outputs, tile, grid, part + SLOTS, PARTS, GROUP)
+        _fetch_part(outputs, tile, grid, part + SLOTS, PARTS, WARPGROUP)
 
 
 @jit(do_not_specialize=["rows"])
@@ -162,22 +162,22 @@ def gated_projection_bwd_tma(
     grad_up_desc,
     rows,
     ACTIVATION: gl.constexpr,
-    DEPTH: gl.constexpr,
+    K: gl.constexpr,
     WIDTH: gl.constexpr,
-    BAND: gl.constexpr,
+    GROUP_M: gl.constexpr,
     STAGES: gl.constexpr,
     SLOTS: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ):
     """The gradient of the hidden values, which is never stored, and from it the projections'."""
     COLUMNS: gl.constexpr = down_weight_desc.block_shape[1]
     PARTS: gl.constexpr = COLUMNS // gate_desc.block_shape[1]
     weight_buffers = new_buffers(down_weight_desc, STAGES)
-    ring = new_ring(grad_desc, weight_buffers)
+    pipeline = new_pipeline(grad_desc, weight_buffers)
     descs = gate_desc, up_desc, grad_gate_desc, grad_up_desc
     outputs = descs, new_buffers(gate_desc, 4 * SLOTS), new_barriers(2 * SLOTS, 1)
-    grid = new_grid(rows, WIDTH, COLUMNS, BAND, REPEAT=False)
-    await_inputs(OVERLAP)
+    grid = new_grid(rows, WIDTH, COLUMNS, GROUP_M, REPEAT=False)
+    gdc_wait(PDL)
     hopper.fence_async_shared()
     barrier()
     for group in gl.static_range(2):
@@ -187,7 +187,7 @@ def gated_projection_bwd_tma(
         grad_desc,
         (down_weight_desc,),
         weight_buffers,
-        ring,
+        pipeline,
         grid,
         outputs,
         _differentiate_part,
@@ -195,5 +195,5 @@ def gated_projection_bwd_tma(
         PARTS=PARTS,
         PIECES=2,
         LINEAR=False,
-        DEPTH=DEPTH,
+        K=K,
     )

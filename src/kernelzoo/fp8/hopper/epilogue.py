@@ -1,15 +1,15 @@
-"""Gluon device functions with which a warp group of `persistent_kernels` finishes its totals.
+"""The epilogue of `persistent_kernels`, which a consumer warp group runs on its fp32 totals.
 
-A `place` is the first token and channel of the group's totals, the first token and channel that
-are its own to store, and the end of its tokens. The up projection's `operands` are its bias and
-inverse scale. The down projection's are its bias, and its residual and any gate with their strides.
+A `place` is the first token and channel that the group computed, the first token and channel that
+it must store, and the end of its tokens. The up projection's `operands` are its bias and inverse
+scale. The down projection's are its bias, then its residual and any gate, each with its stride.
 """
 
-from ..runtime.gluon import constexpr_function, gl, jit
-from ..runtime.group_layouts import in_rows, of_sums
-from ..runtime.overlap import prefetch_lines
-from ..runtime.pipeline import GROUP_ROWS
-from .formulas import hidden_values, output_values
+from ...runtime.gluon import constexpr_function, gl, jit
+from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS
+from ...runtime.hopper.layouts import accumulator_layout, row_layout
+from ...runtime.pdl import prefetch_lines
+from ..formulas import hidden_values, output_values
 
 _FREE_REGISTERS = gl.constexpr(180)
 """Of a thread's 240, those that addresses and the arithmetic on one part leave."""
@@ -17,7 +17,7 @@ _FREE_REGISTERS = gl.constexpr(180)
 
 @constexpr_function
 def _edges(tile):
-    """Tokens are finished in parts of 32, 16 and 8. `formulas` says why none is padded."""
+    """Cut the tokens into parts of 32, 16 and 8. `requantized` says why none is padded."""
     return sorted({*range(0, tile.tokens + 1, 32), tile.tokens // 16 * 16, tile.tokens})
 
 
@@ -35,7 +35,8 @@ def _edge(tile, part):
 def _parts_to_load(tile, bits, part):
     """How many parts have registers for their residual and gate, once `part` is the next.
 
-    A token's totals and sums take a register between them, as do those two operands in 32 bits.
+    A token's totals and accumulators take one register between them. So do its residual and gate,
+    in 32 bits.
     """
     edges = _edges(tile)
     done = edges[max(part, 0)]
@@ -45,7 +46,7 @@ def _parts_to_load(tile, bits, part):
 
 @constexpr_function
 def _layout(pointer):
-    return in_rows(GROUP_ROWS.value, pointer.element_ty.primitive_bitwidth)
+    return row_layout(WARPGROUP_ROWS.value, pointer.element_ty.primitive_bitwidth)
 
 
 @jit
@@ -56,14 +57,14 @@ def _indices(
     top, left, own_token, own_channel, end = place
     TOKENS: gl.constexpr = _edge(TILE, part + 1) - _edge(TILE, part)
     token = top + _edge(TILE, part) + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
-    channel = left + gl.arange(0, GROUP_ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
+    channel = left + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(0, LAYOUT))[None, :]
     mask = (token >= own_token) & (token < end) & (channel >= own_channel) & (channel < WIDTH)
     return token.to(gl.int64), channel, mask
 
 
 @jit
 def _vector(ptr, place, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
-    channel = place[1] + gl.arange(0, GROUP_ROWS, LAYOUT)
+    channel = place[1] + gl.arange(0, WARPGROUP_ROWS, LAYOUT)
     return gl.load(ptr + channel, channel < WIDTH)
 
 
@@ -80,7 +81,7 @@ def _prefetch(ptr, stride, place, WIDTH: gl.constexpr, TILE: gl.constexpr):
 def load_early(operands, place, WIDTH: gl.constexpr, TILE: gl.constexpr):
     """Return the vectors, and after them the residual and gate of the first few parts."""
     if len(operands) == 2:
-        CHANNELS: gl.constexpr = gl.SliceLayout(1, of_sums(8, 8))
+        CHANNELS: gl.constexpr = gl.SliceLayout(1, accumulator_layout(8, 8))
         bias = _vector(operands[0], place, WIDTH, CHANNELS)
         return bias[:, None], _vector(operands[1], place, WIDTH, CHANNELS)[:, None]
     else:
@@ -121,12 +122,12 @@ def _joined(totals, first: gl.constexpr, end: gl.constexpr):
     else:
         MIDDLE: gl.constexpr = (first + end) // 2
         halves = gl.join(_joined(totals, first, MIDDLE), _joined(totals, MIDDLE, end))
-        joined = halves.permute((0, 2, 1)).reshape((GROUP_ROWS, end - first))
-        return gl.convert_layout(joined, of_sums(8, 8), assert_trivial=True)
+        joined = halves.permute((0, 2, 1)).reshape((WARPGROUP_ROWS, end - first))
+        return gl.convert_layout(joined, accumulator_layout(8, 8), assert_trivial=True)
 
 
 @jit
-def finish(
+def epilogue(
     totals, loaded, numbers, out, place, part: gl.constexpr, WIDTH: gl.constexpr, TILE: gl.constexpr
 ):
     """`numbers` are alpha, and for the up projection the reciprocal of the hidden scale."""

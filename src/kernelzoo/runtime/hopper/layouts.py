@@ -1,16 +1,16 @@
-"""Gluon layouts of a tile that one warp group holds."""
+"""Gluon layouts of a tile that one warp group (four warps) holds in registers."""
 
-from .gluon import constexpr_function, gl
+from ..gluon import constexpr_function, gl
 
 
 @constexpr_function
-def of_sums(columns, bits):
-    """As a product of operands with so many `bits` leaves them."""
+def accumulator_layout(columns, bits):
+    """The layout of a `wgmma` accumulator, for operands of so many `bits`."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @constexpr_function
-def in_rows(columns, bits):
+def row_layout(columns, bits):
     """Give each thread 16 bytes of a row."""
     vector = 128 // bits
     lanes = columns // vector

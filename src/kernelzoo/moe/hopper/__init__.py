@@ -1,0 +1,1 @@
+"""The mixture of experts on sm_90, in Gluon. `runtime.architectures` loads its `launch`."""
