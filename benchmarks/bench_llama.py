@@ -62,7 +62,7 @@ def _step(model: str, layers: int | None, batch: int, sequence: int, kernels: st
         raise ValueError(f"model is a {type(outline).__name__}; expected one with Llama's layers")
     weights = sum(weight.numel() for weight in outline.parameters())
     linears = [m for m in outline.modules() if isinstance(m, torch.nn.Linear)]
-    # For each token and query width: two products with half of the sequence, three times over.
+    # For each token and query width: two GEMMs with half of the sequence, three times over.
     attention = sum(layer.self_attn.q_proj.out_features for layer in outline.base_model.layers)
     flops = 6 * batch * sequence * (sum(m.weight.numel() for m in linears) + attention * sequence)
     rivals = {

@@ -1,4 +1,4 @@
-"""The FP8 blocks on cuBLAS, as `torch._scaled_mm` with compiled steps between the products."""
+"""The FP8 blocks on cuBLAS, as `torch._scaled_mm` with compiled steps between the GEMMs."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from .references.fp8 import requantized
 
 
 def scaled_mm(region: str, up_alpha: float, down_alpha: float) -> Function:
-    """The products give bf16, which is less exact than the definition and faster than fp32."""
+    """The GEMMs give bf16, which is less exact than the definition and faster than fp32."""
     one, up, down = (torch.tensor(value, device="cuda") for value in (1.0, up_alpha, down_alpha))
 
     def projected(x: Tensor, weight: Tensor, alpha: Tensor, bias: Tensor) -> Tensor:

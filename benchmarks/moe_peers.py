@@ -23,7 +23,7 @@ def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     chosen = rows[places.view(weights.shape)]
     if (
         torch.compiler.is_compiling()
-    ):  # This fuses with the gather, and eagerly a product is faster.
+    ):  # This fuses with the gather, and eagerly a multiplication is faster.
         return (chosen * weights[..., None]).sum(1).to(rows.dtype)
     return torch.bmm(weights.to(rows.dtype)[:, None], chosen)[:, 0]
 
@@ -40,15 +40,15 @@ def scaled_grouped_mm(
     """With scales for each token and each row of weights, and the faster, less exact sums."""
     slots, ends = _sort(ids, len(w1))
 
-    def product(rows: Tensor, w: Tensor, w_scale: Tensor) -> Tensor:
+    def gemm(rows: Tensor, w: Tensor, w_scale: Tensor) -> Tensor:
         scale = rows.abs().amax(1).float().clamp(min=1e-12) / LARGEST
         values = (rows / scale[:, None]).clamp(-LARGEST, LARGEST).to(FP8)
         return torch._scaled_grouped_mm(
             values, w.mT, scale, w_scale[..., 0], ends, out_dtype=x.dtype, use_fast_accum=True
         )
 
-    gate, up = product(x[slots // ids.shape[1]], w1, s1).chunk(2, 1)
-    return _combine(product(silu(gate) * up, w2, s2), slots, weights)
+    gate, up = gemm(x[slots // ids.shape[1]], w1, s1).chunk(2, 1)
+    return _combine(gemm(silu(gate) * up, w2, s2), slots, weights)
 
 
 def liger() -> Function:

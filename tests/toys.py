@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from textwrap import dedent
 
-from kernelzoo_bench.history.journal import SUFFIX, Journal
+from kernelzoo_bench.store.journal import SUFFIX, Journal
 
 CONFIG = json.loads((Path(__file__).parents[1] / "asv.conf.json").read_text()) | {"project": "toy"}
 

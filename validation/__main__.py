@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from kernelzoo_bench.cli import selection
+from kernelzoo_bench.cli import options
 
 from . import cpu, gpu, history, performance, scale, shapes
 from .checks import Runner
@@ -30,7 +30,7 @@ def main() -> int:
     part.set_defaults(run=lambda runner, given: cpu.run(runner))
 
     part = parts.add_parser("shapes", help="time untuned sizes, or without a GPU compile them")
-    selection.add_patterns(part)
+    options.add_patterns(part)
     part.set_defaults(run=lambda runner, given: shapes.run(given.bench))
 
     part = parts.add_parser("synthetic", help="find steps in made-up series")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelzoo_bench.cli.main import main
-from kernelzoo_bench.revisions import Repository
+from kernelzoo_bench.store.git import Repository
 
 REPOSITORY = Repository(Path(__file__).parents[1])
 _COMMAND = "import sys; from kernelzoo_bench.cli.main import main; sys.exit(main())"
@@ -26,12 +26,12 @@ class Check:
     def compared(self) -> list[dict[str, Any]]:
         return [case for case in self.report["cases"] if case["outcome"] != "not compared"]
 
-    def judgements(self, *figures: str) -> dict[str, dict[str, Any]]:
+    def judgements(self, *metrics: str) -> dict[str, dict[str, Any]]:
         return {
             case["name"]: judgement
             for case in self.compared
             for judgement in case["judgements"]
-            if judgement["figure"] in figures
+            if judgement["figure"] in metrics
         }
 
     def findings(self) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from kernelzoo_bench.measure.tether import die_with
+from kernelzoo_bench.workers.tether import die_with
 
 from . import plants
 from .checks import REPOSITORY, Runner

@@ -6,7 +6,7 @@ from collections import Counter
 
 from tabulate import tabulate
 
-from kernelzoo_bench.history.records import CaseId
+from kernelzoo_bench.schema.records import CaseId
 
 from . import plants
 from .checks import REPOSITORY, Runner

@@ -13,24 +13,25 @@ from statistics import median
 from typing import Any
 
 from kernelzoo_bench.asv.config import PLUGIN
-from kernelzoo_bench.history import figures
-from kernelzoo_bench.history.journal import FORMAT, Journal
-from kernelzoo_bench.history.records import CaseId, Conditions, Measurement, Param, Timing
-from kernelzoo_bench.history.traces import Binary, Kernel, Trace
+from kernelzoo_bench.schema import derive
+from kernelzoo_bench.schema.records import CaseId, Conditions, Measurement, Param, Timing
+from kernelzoo_bench.schema.traces import Binary, Kernel, Trace
+from kernelzoo_bench.store.journal import Journal
+from kernelzoo_bench.store.jsonl import FORMAT
 
 _SAMPLES = 21
 _FIRST_DAY = 1_700_000_000
 _BINARY = Binary("0123456789abcdef", {"num_warps": "4", "BLOCK": "64"}, 96, 0, 1024, 400)
 _SPILLING = replace(_BINARY, digest="fedcba9876543210", registers=168, spilled_bytes=48)
 _BENCHMARKS: dict[str, tuple[Callable[[Measurement], list[float]], dict[str, Any]]] = {
-    "track_latency": (figures.latency, {"unit": "seconds"}),
-    "track_host_cost": (figures.host_cost, {"unit": "seconds", "host_clock": True}),
-    "track_host_cost_vs_native": (figures.native_calls, {"unit": "x", "host_clock": True}),
-    "track_speedup": (figures.speedup, {"unit": "x", "higher_is_better": True}),
-    "track_speedup_vs_peer": (figures.speedup_vs_peer, {"unit": "x", "higher_is_better": True}),
-    "track_peak_memory": (figures.peak_memory, {"unit": "bytes"}),
-    "track_error": (figures.error, {"unit": "relative"}),
-    "track_ceiling_share": (figures.ceiling_share, {"unit": "%", "higher_is_better": True}),
+    "track_latency": (derive.latency, {"unit": "seconds"}),
+    "track_host_cost": (derive.host_cost, {"unit": "seconds", "host_clock": True}),
+    "track_host_cost_vs_native": (derive.native_calls, {"unit": "x", "host_clock": True}),
+    "track_speedup": (derive.speedup, {"unit": "x", "higher_is_better": True}),
+    "track_speedup_vs_peer": (derive.speedup_vs_peer, {"unit": "x", "higher_is_better": True}),
+    "track_peak_memory": (derive.peak_memory, {"unit": "bytes"}),
+    "track_error": (derive.error, {"unit": "relative"}),
+    "track_ceiling_share": (derive.ceiling_share, {"unit": "%", "higher_is_better": True}),
 }
 
 Slowdown = Callable[[int, CaseId], float | None]
@@ -90,9 +91,9 @@ class MadeUp:
                 ]
                 factors = [slowdown(number, case) for case in cases]
                 measured = list(map(self._measurement, cases, factors))
-                for name, (figure, traits) in benchmarks.items():
+                for name, (metric, traits) in benchmarks.items():
                     samples = [
-                        list(map(_short, figure(m))) if m.timings else None for m in measured
+                        list(map(_short, metric(m))) if m.timings else None for m in measured
                     ]
                     values = [own and median(own) for own in samples]
                     rows[f"{suite}.{name}"] = [values, texts, "1.1", samples]

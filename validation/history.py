@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from tabulate import tabulate
 
-from kernelzoo_bench.history.policy import THRESHOLDS
-from kernelzoo_bench.history.steps import Step, Values, noisy_steps
+from kernelzoo_bench.stats.change_points import Step, Values, noisy_steps
+from kernelzoo_bench.suite.policy import THRESHOLDS
 
 
 def _events(draw: np.random.Generator, count: int, chance: float = 0.06) -> Values:

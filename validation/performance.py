@@ -7,12 +7,13 @@ from statistics import geometric_mean, median
 
 from jinja2 import Environment, StrictUndefined
 
-from kernelzoo_bench.history import figures, tables
-from kernelzoo_bench.history.markup import escape
-from kernelzoo_bench.history.records import EAGER, OURS, Measurement
-from kernelzoo_bench.history.units import significant
+from kernelzoo_bench.regression.history.source import Source, load
+from kernelzoo_bench.report import tables
+from kernelzoo_bench.report.markup import escape
+from kernelzoo_bench.schema import derive
+from kernelzoo_bench.schema.records import EAGER, OURS, Measurement
+from kernelzoo_bench.schema.units import significant
 from kernelzoo_bench.site.ops import Op
-from kernelzoo_bench.site.source import Source, load
 from kernelzoo_bench.site.views import View, views_of
 
 from .targets import TARGETS, Target, lead, rival
@@ -83,20 +84,20 @@ def _runs(views: list[View]) -> str:
 def _aims(views: list[View]) -> str:
     rows = []
     for target, previous in zip(TARGETS, [None, *TARGETS], strict=False):
-        figure, own = target.figure, target.measured(views[0].measurements)
+        metric, own = target.metric, target.measured(views[0].measurements)
         summary = "" if target.count == 1 else ", mean" if target.mean else ", worst"
-        shares = [median(share) for m in own if (share := figures.ceiling_share(m))]
+        shares = [median(share) for m in own if (share := derive.ceiling_share(m))]
         repeated = previous and previous.title == target.title
         rows.append(
             [
                 "" if repeated else target.title,
-                figure.name + summary,
-                f"{'≤' if figure.lower_is_better else '≥'} {target.aim}{figure.unit}",
+                metric.name + summary,
+                f"{'≤' if metric.lower_is_better else '≥'} {target.aim}{metric.unit}",
                 *(_against(target, view) for view in views),
                 f"{geometric_mean(shares):.0f}%" if shares and not repeated else "",
             ]
         )
-    header = ["Case", "Figure", "Aim", *(escape(view.title) for view in views), "Of ceiling"]
+    header = ["Case", "Metric", "Aim", *(escape(view.title) for view in views), "Of ceiling"]
     return _grid(header, rows, 2)
 
 
@@ -104,12 +105,12 @@ def _against(target: Target, view: View) -> str:
     value = target.value(view.measurements)
     if value is None:
         return "not run"
-    text = f"{value:.{1 if target.figure.unit == '%' else 2}f}"
+    text = f"{value:.{1 if target.metric.unit == '%' else 2}f}"
     if target.is_met(value):
-        return text + target.figure.unit
+        return text + target.metric.unit
     # Rounding must not make a miss look like the aim.
     text = f"{value:.6g}" if float(text) == target.aim else text
-    return f"**{text}{target.figure.unit}, missed**"
+    return f"**{text}{target.metric.unit}, missed**"
 
 
 def _behind(view: View) -> str:
@@ -117,7 +118,7 @@ def _behind(view: View) -> str:
     rows = [
         [f"`{name.partition('.')[2]}`", escape(rival(m)), f"{lead(m):.2f}×"]
         for name, m in sorted(view.measurements.items())
-        if m.status == "ok" and figures.peers(m) and round(lead(m), 2) < 1
+        if m.status == "ok" and derive.peers(m) and round(lead(m), 2) < 1
     ]
     return _grid(["Case", "Peer", "Over it"], rows, 2) if rows else "There are none."
 
@@ -135,7 +136,7 @@ def _op(view: View, op: Op) -> str:
     first = timed[0].case.params
     varying = [key for key in first if any(m.case.params.get(key) != first[key] for m in timed)]
     fixed = ", ".join(f"{key} {value}" for key, value in first.items() if key not in varying)
-    slow = min(median(figures.latency(m)) for m in timed) >= _MILLISECONDS_FROM
+    slow = min(median(derive.latency(m)) for m in timed) >= _MILLISECONDS_FROM
     columns = _columns(timed, *((1e3, "ms") if slow else (1e6, "µs")))
     rows = [
         [*(escape(str(m.case.params.get(key, ""))) for key in varying)]
@@ -161,13 +162,13 @@ def _columns(
         samples = [m.timings[name].host_seconds for name in (OURS, rival(m))]
         return " / ".join(significant(median(own) * 1e6) for own in samples if own)
 
-    peers = dict.fromkeys(peer for m in timed for peer in figures.peers(m))
+    peers = dict.fromkeys(peer for m in timed for peer in derive.peers(m))
     columns: dict[str, Callable[[Measurement], str]] = {
         f"Ours, {unit}": partial(time_of, OURS),
         **{escape(name): partial(time_of, name) for name in (*peers, EAGER)},
         "Lead": lambda m: f"{lead(m):.2f}×",
-        "Tokens/s": lambda m: f"{median(rate):,.0f}" if (rate := figures.token_rate(m)) else "",
-        "Of ceiling": lambda m: f"{median(own):.0f}%" if (own := figures.ceiling_share(m)) else "",
+        "Tokens/s": lambda m: f"{median(rate):,.0f}" if (rate := derive.token_rate(m)) else "",
+        "Of ceiling": lambda m: f"{median(own):.0f}%" if (own := derive.ceiling_share(m)) else "",
         "Peak MiB": peaks,
         "Host µs": hosts,
     }

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelzoo_bench.revisions import Repository
+from kernelzoo_bench.store.git import Repository
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,20 @@ def spin(cycles: int) -> Edit:
         "spin: mov.u32 now, %clock; sub.u32 now, now, start; "
         f"setp.lt.u32 more, now, {cycles}; @more bra spin; mov.u32 $0, 0; }}"
     )
-    anchor = "        gdc_launch_dependents()\n"
+    anchor = "        cuda.gdc_launch_dependents()\n"
     asm = f'        tl.inline_asm_elementwise("{loop}", "=r", [], tl.int32, False, 1)\n'
-    return Edit("runtime/overlap.py", anchor, anchor + asm)
+    return Edit("runtime/pdl.py", anchor, anchor + asm)
 
 
 def _in_rms_norm(line: str) -> Edit:
-    return Edit("norm/ops.py", "    result: Tensor\n", f"    result: Tensor\n    {line}\n")
+    anchor = "    result: Tensor = _rms_norm("
+    return Edit("norm/ops.py", anchor, f"    {line}\n{anchor}")
 
 
 SPILL = Edit(
     "runtime/launcher.py",
-    '{"num_warps": warps}\n',
-    '{"num_warps": warps}\n'
+    '{"num_warps": warps, "enable_fp_fusion": True}\n',
+    '{"num_warps": warps, "enable_fp_fusion": True}\n'
     '        if kernel.__name__ == "rms_norm_bwd":\n'
     '            self._options["maxnreg"] = 48\n',
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from kernelzoo_bench.history.records import CaseId, Param
+from kernelzoo_bench.schema.records import CaseId, Param
 
 from .histories import MadeUp
 

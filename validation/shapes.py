@@ -7,14 +7,15 @@ from functools import partial
 from itertools import product
 from statistics import median
 
-from kernelzoo_bench.cli.selection import matcher
-from kernelzoo_bench.history import figures, tables
-from kernelzoo_bench.history.records import EAGER, CaseId, Measurement, Param, is_cpu
-from kernelzoo_bench.history.traces import Trace
-from kernelzoo_bench.measure.ahead import Errand, compile_ahead, workers_for
-from kernelzoo_bench.measure.effort import Effort
-from kernelzoo_bench.measure.supervisor import Supervisor
-from kernelzoo_bench.suites import load_suites
+from kernelzoo_bench.report import tables
+from kernelzoo_bench.schema import derive
+from kernelzoo_bench.schema.effort import Effort
+from kernelzoo_bench.schema.records import EAGER, CaseId, Measurement, Param, is_cpu
+from kernelzoo_bench.schema.traces import Trace
+from kernelzoo_bench.suite.discovery import load_suites
+from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_job, workers_for
+from kernelzoo_bench.suite.runner import CaseRunner
+from kernelzoo_bench.suite.selection import matcher
 
 from .checks import REPOSITORY
 
@@ -58,43 +59,45 @@ def cases() -> list[CaseId]:
 
 def run(patterns: list[str]) -> bool:
     wanted, suites = matcher(patterns), load_suites(_FOLDER)
-    chosen = [Errand(case, suites[case.suite].timeout) for case in cases() if wanted(str(case))]
+    chosen = [
+        precompile_job(case, suites[case.suite].timeout) for case in cases() if wanted(str(case))
+    ]
     short = []
-    with _supervisor({}) as supervisor:
-        conditions = supervisor.start()
+    with _runner({}) as runner:
+        conditions = runner.start()
         compiling = is_cpu(conditions.device)
         print("No GPU: compiling for sm_90." if compiling else tables.describe(conditions))
         if not compiling and (workers := workers_for(len(chosen))):
-            compile_ahead(chosen, _supervisor, workers, partial(print, file=sys.stderr))
-        for errand in chosen:
-            case, limit = errand.case, errand.timeout_seconds
+            precompile_cases(chosen, _runner, workers, partial(print, file=sys.stderr))
+        for job in chosen:
+            case, limit = job.arguments[0], job.timeout_seconds
             if compiling:
-                fine, text = judge_code(supervisor.trace(case, timeout_seconds=limit))
+                fine, text = judge_code(runner.trace(case, timeout_seconds=limit))
             else:
-                measured = supervisor.measure(case, timeout_seconds=limit, effort=_EFFORT)
+                measured = runner.measure(case, timeout_seconds=limit, effort=_EFFORT)
                 fine, text = judge_speed(measured)
-            short += [errand] * (not fine)
+            short += [job] * (not fine)
             print(f"{' ' if fine else '!'} {case}: {text}", flush=True)
-        for errand in [] if compiling else short:  # Tracing comes last, since it slows a process.
-            print(errand.case)
-            trace = supervisor.trace(errand.case, timeout_seconds=errand.timeout_seconds)
+        for job in [] if compiling else short:  # Tracing comes last, since it slows a process.
+            print(job.arguments[0])
+            trace = runner.trace(job.arguments[0], timeout_seconds=job.timeout_seconds)
             for kernel in trace.kernels:
                 print(f"{1e6 * (kernel.seconds or 0):10.1f} µs  {kernel.name[:80]}", flush=True)
     print(f"{len(short)} of {len(chosen)} cases fall short.")
     return bool(chosen) and not short
 
 
-def _supervisor(variables: Mapping[str, str]) -> Supervisor:
-    return Supervisor(_FOLDER, environ={**os.environ, **variables})
+def _runner(variables: Mapping[str, str]) -> CaseRunner:
+    return CaseRunner(_FOLDER, environ={**os.environ, **variables})
 
 
 def judge_speed(measurement: Measurement) -> tuple[bool, str]:
     if measurement.status != "ok":
         return False, f"{measurement.status}: {measurement.reason}"
-    rivals = [EAGER, *figures.peers(measurement)]
-    lead, rival = min((median(figures.speedup(measurement, name)), name) for name in rivals)
+    others = [EAGER, *derive.peers(measurement)]
+    lead, rival = min((median(derive.speedup(measurement, name)), name) for name in others)
     absent = "".join(f"; no {name} ({why})" for name, why in measurement.absent_peers.items())
-    microseconds = 1e6 * median(figures.latency(measurement))
+    microseconds = 1e6 * median(derive.latency(measurement))
     return lead >= _LEAST_LEAD, f"{microseconds:.1f} µs, {lead:.2f}× {rival}{absent}"
 
 
@@ -106,5 +109,5 @@ def judge_code(trace: Trace) -> tuple[bool, str]:
         if kernel.binary and kernel.binary.spilled_bytes:
             faults.append(f"{kernel.name} spills {kernel.binary.spilled_bytes} B")
         if kernel.binary and kernel.binary.serialised:
-            faults.append(f"{kernel.name} has its products serialised")
+            faults.append(f"{kernel.name} has its wgmma instructions serialised")
     return not faults, "; ".join(faults) or ", ".join(kernel.name for kernel in trace.kernels)

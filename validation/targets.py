@@ -1,12 +1,12 @@
-"""What the kernels aim for, as figures of their tracked cases."""
+"""What the kernels aim for, as metrics of their tracked cases."""
 
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from statistics import geometric_mean, median
 
-from kernelzoo_bench.history import figures
-from kernelzoo_bench.history.records import EAGER, OURS, Measurement
+from kernelzoo_bench.schema import derive
+from kernelzoo_bench.schema.records import EAGER, OURS, Measurement
 
 Cases = Mapping[str, Measurement]
 
@@ -18,11 +18,11 @@ def rival(measurement: Measurement) -> str:
 
 
 def lead(measurement: Measurement) -> float:
-    return median(figures.speedup(measurement, rival(measurement)))
+    return median(derive.speedup(measurement, rival(measurement)))
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
     name: str
     of: Callable[[Measurement, Cases], float]
     """Raises `KeyError` where the run lacks a peer or a case that it needs."""
@@ -36,7 +36,7 @@ class Target:
     cases: str
     """A regular expression for the start of their names, from the class on."""
     aim: float
-    figure: Figure
+    metric: Metric
     count: int = 1
     mean: bool = False
     """Whether the cases' geometric mean counts, rather than the worst of them."""
@@ -48,18 +48,18 @@ class Target:
 
     def value(self, every: Cases) -> float | None:
         try:
-            values = [self.figure.of(m, every) for m in self.measured(every)]
+            values = [self.metric.of(m, every) for m in self.measured(every)]
         except KeyError:
             return None
-        worst = max if self.figure.lower_is_better else min
+        worst = max if self.metric.lower_is_better else min
         return (geometric_mean(values) if self.mean else worst(values)) if values else None
 
     def is_met(self, value: float) -> bool:
-        return value <= self.aim if self.figure.lower_is_better else value >= self.aim
+        return value <= self.aim if self.metric.lower_is_better else value >= self.aim
 
 
 def _contested(measurement: Measurement) -> Measurement:
-    if not figures.peers(measurement):
+    if not derive.peers(measurement):
         raise KeyError("no peer ran")
     return measurement
 
@@ -81,21 +81,21 @@ def _over_bf16(measurement: Measurement, every: Cases) -> float:
     case = measurement.case
     params = case.params | {"quantization": "none"}
     wide = every[str(replace(case, suite=case.suite.removesuffix("FP8"), params=params))]
-    return median(figures.latency(wide)) / median(figures.latency(measurement))
+    return median(derive.latency(wide)) / median(derive.latency(measurement))
 
 
-_LEAD = Figure("Over the fastest peer", lambda m, _: lead(_contested(m)))
-_FLASHINFER = Figure("Over FlashInfer", lambda m, _: median(figures.speedup(m, "flashinfer")))
-_COMPILE = Figure("Over `torch.compile`", lambda m, _: median(figures.speedup(m, "compile")))
-_COPY = Figure("Of copy bandwidth", lambda m, _: median(figures.ceiling_share(m)), "%")
-_LOOP = Figure("Over eager, in a loop", _loop_speedup)
-_BF16 = Figure("Over our bf16", _over_bf16)
-_HOST = Figure(
-    "Host cost over `Tensor.add_`", lambda m, _: median(figures.native_calls(m)), "×", True
+_LEAD = Metric("Over the fastest peer", lambda m, _: lead(_contested(m)))
+_FLASHINFER = Metric("Over FlashInfer", lambda m, _: median(derive.speedup(m, "flashinfer")))
+_COMPILE = Metric("Over `torch.compile`", lambda m, _: median(derive.speedup(m, "compile")))
+_COPY = Metric("Of copy bandwidth", lambda m, _: median(derive.ceiling_share(m)), "%")
+_LOOP = Metric("Over eager, in a loop", _loop_speedup)
+_BF16 = Metric("Over our bf16", _over_bf16)
+_HOST = Metric(
+    "Host cost over `Tensor.add_`", lambda m, _: median(derive.native_calls(m)), "×", True
 )
-_MEMORY = Figure("Of that peer's memory", lambda m, _: _memory(m, rival(_contested(m))), "×", True)
-_COMPILE_MEMORY = Figure("Of its memory", lambda m, _: _memory(m, "compile"), "×", True)
-_EXTRA = Figure("Peak, in place", lambda m, _: m.timings[OURS].peak_bytes / 2**20, " MiB", True)
+_MEMORY = Metric("Of that peer's memory", lambda m, _: _memory(m, rival(_contested(m))), "×", True)
+_COMPILE_MEMORY = Metric("Of its memory", lambda m, _: _memory(m, "compile"), "×", True)
+_EXTRA = Metric("Peak, in place", lambda m, _: m.timings[OURS].peak_bytes / 2**20, " MiB", True)
 
 _SMALL_NORMS = "`fused_add_rmsnorm`, fp16, 1 to 989 rows", r"FusedAddRMSNorm\(.*'float16'"
 _GEGLU = "GEGLU MLP, 8,192 tokens of 768 → 3072", r"GEGLUMLP\(8192,"

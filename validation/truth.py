@@ -13,11 +13,11 @@ from statistics import median
 from types import ModuleType
 
 from kernelzoo_bench.case import Case, Draw
-from kernelzoo_bench.check.sides import copy_side
-from kernelzoo_bench.history.records import CaseId
 from kernelzoo_bench.measure import process, timers
-from kernelzoo_bench.measure.harness import ring_for
-from kernelzoo_bench.suites import load_suites
+from kernelzoo_bench.measure.harness import buffers_for
+from kernelzoo_bench.schema.records import CaseId
+from kernelzoo_bench.suite.discovery import load_suites
+from kernelzoo_bench.suite.sides import copy_side
 
 from .checks import REPOSITORY
 
@@ -40,20 +40,20 @@ def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]
             assert isinstance(case, Case)
             sides.append(case)
         inputs = sides[0].inputs(Draw(device))
-        ring = ring_for(sides[0], inputs, device)
+        buffers = buffers_for(sides[0], inputs, device)
         if not sides[0].overwrites:
-            ring.stop_restoring()
+            buffers.stop_restoring()
         ratios = []
         for capture in range(_CAPTURES):
             graphs = {}
             for side in (capture % 2, 1 - capture % 2):
                 run = sides[side].runner(sides[side].ours)
-                run(*ring.sets[0])
-                graphs[str(side)] = timers.Graph(run, ring)
+                run(*buffers.sets[0])
+                graphs[str(side)] = timers.Graph(run, buffers)
             times = timers.device_times(graphs, 1 + _ROUNDS)
             ratios += [math.log(b / a) for a, b in zip(times["0"], times["1"], strict=True)][1:]
         found[str(case_id)] = math.expm1(median(ratios))
-        del graphs, ring, inputs
+        del graphs, buffers, inputs
         process.clean_up(device)
     return found
 

@@ -1,6 +1,6 @@
 """What a mixture of experts computes, expert by expert as transformers' eager code does.
 
-It waits for the GPU. With FP8 weights the products are in fp32, or in fp64 on fp64 inputs.
+It waits for the GPU. With FP8 weights the GEMMs are in fp32, or in fp64 on fp64 inputs.
 """
 
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""The yardstick: measures declared cases and tracks them with asv. It knows no kernel."""
+"""The tracker: it measures declared cases and follows them with asv. It knows no kernel."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelzoo_bench.history.records import CaseId, Measurement, Timing
+from kernelzoo_bench.schema.records import CaseId, Measurement, Timing
 from validation import performance
 from validation.targets import TARGETS
 

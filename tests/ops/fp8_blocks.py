@@ -54,7 +54,7 @@ def assert_right(named, sum_error=None):
     """Run the op on `named`, and judge the hidden values and then the output made from them.
 
     One flipped FP8 rounding moves a hidden value by up to 12%, so a plain comparison of outputs
-    would have to be loose. `sum_error` bounds a product's error, as a share of its terms' sizes.
+    would have to be loose. `sum_error` bounds a GEMM's error, relative to its terms' magnitudes.
     """
     x, device = named["x"], named["x"].device
     if sum_error is None:  # FP8 tensor cores keep about 14 bits of each partial sum.
@@ -67,21 +67,23 @@ def assert_right(named, sum_error=None):
 
     def projected(x, step):
         weight, alpha, bias = (wide[f"{step}_{part}"] for part in ("weight", "alpha", "bias"))
-        doubt = sum_error * abs(alpha) * (x.double().abs() @ weight.abs().T) + 2**-20 * bias.abs()
-        return reference.projected(x, weight, alpha, bias), doubt
+        warning = sum_error * abs(alpha) * (x.double().abs() @ weight.abs().T) + 2**-20 * bias.abs()
+        return reference.projected(x, weight, alpha, bias), warning
 
-    exact, doubt = projected(x, "up")
+    exact, warning = projected(x, "up")
     factor = wide["down_inverse_scale"] / wide["hidden_scale"]
     exact = gelu(exact, approximate="tanh") * factor
-    doubt = (1.13 * doubt + 2**-20) * factor.abs() + 2**-20 * exact.abs()  # GELU's steepest slope.
-    _assert_between(scratch, *(reference.quantized(exact + d) for d in (-doubt, doubt)))
+    warning = (
+        1.13 * warning + 2**-20
+    ) * factor.abs() + 2**-20 * exact.abs()  # GELU's steepest slope.
+    _assert_between(scratch, *(reference.quantized(exact + d) for d in (-warning, warning)))
 
-    exact, doubt = projected(scratch, "down")
+    exact, warning = projected(scratch, "down")
     gate = wide.get("gate", torch.ones((), device=device))
-    exact, doubt = exact * gate + wide["residual"], doubt * gate.abs()
-    doubt = doubt + 2**-22 * exact.abs()
+    exact, warning = exact * gate + wide["residual"], warning * gate.abs()
+    warning = warning + 2**-22 * exact.abs()
     assert (out.shape, out.dtype) == (exact.shape, named["residual"].dtype)
-    _assert_between(out, *((exact + d).to(out.dtype) for d in (-doubt, doubt)))
+    _assert_between(out, *((exact + d).to(out.dtype) for d in (-warning, warning)))
     return out
 
 

@@ -1,4 +1,4 @@
-"""Under the stand-in driver, ops plan and compile for a real architecture, and nothing runs.
+"""Under the fake CUDA driver, ops plan and compile for a real architecture, and nothing runs.
 
 It needs a process without TRITON_INTERPRET, so tests reach it through `in_subprocess`.
 """
@@ -15,9 +15,9 @@ from unittest import mock
 import triton
 
 from kernelzoo.runtime.device import Device
-from kernelzoo_bench.measure import binaries
-from kernelzoo_bench.measure.gpu import Gpu
-from kernelzoo_bench.measure.stand_in_driver import StandInDriver
+from kernelzoo_bench.inspect import machine_code
+from kernelzoo_bench.inspect.fake_driver import FakeDriver
+from kernelzoo_bench.schema.gpu import Gpu
 
 SHARED_BYTES = {80: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 have the least.
 
@@ -28,7 +28,7 @@ class Launched:
     ptx: str
     spilled_bytes: int
     serialised: bool
-    """Whether ptxas made every warp-group product wait for the one before."""
+    """Whether ptxas made every wgmma wait for the one before."""
     pdl: bool
     arguments: tuple
     """What the driver's launcher received, with tensors as their addresses."""
@@ -36,8 +36,8 @@ class Launched:
 
 @cache
 def _inspect(cubin, has_wgmma):
-    serialised = has_wgmma and binaries.machine_code(cubin)["serialised"]
-    return binaries.resources(cubin)["spilled_bytes"], serialised
+    serialised = has_wgmma and machine_code.machine_code(cubin)["serialised"]
+    return machine_code.resources(cubin)["spilled_bytes"], serialised
 
 
 def _plain(argument):
@@ -54,7 +54,7 @@ def _launches(capability, function, arguments):
     def remember_files(module, function, name, group, hash):
         files[hash] = Path(group[f"{name}.ptx"]).read_text(), group[f"{name}.cubin"]
 
-    driver = StandInDriver(Gpu(capability, 132, SHARED_BYTES[capability]), remember_call)
+    driver = FakeDriver(Gpu(capability, 132, SHARED_BYTES[capability]), remember_call)
     triton.runtime.driver.set_active(driver)
     triton.knobs.runtime.kernel_load_end_hook.add(remember_files)
     with ExitStack() as patches:

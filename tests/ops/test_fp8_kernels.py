@@ -45,10 +45,10 @@ def test_targets_take_two_launches_and_all_compile_to_fp8_gemms(capability):
     launches = offline_gpu.in_subprocess(capability, _call_each, TARGETS + BEYOND)
     steps = [launch.name.split("_")[1] for launch in launches]
     assert steps == ["up", "down"] * len(TARGETS) + ["input"] + ["up", "down"] * len(BEYOND)
-    product = "wgmma.mma_async" if capability == 90 else "mma.sync"
+    mma = "wgmma.mma_async" if capability == 90 else "mma.sync"
     for launch, step in zip(launches, steps, strict=True):
-        products = [line for line in launch.ptx.splitlines() if product in line]
-        assert step == "input" or (products and all(".e4m3.e4m3" in line for line in products))
+        mmas = [line for line in launch.ptx.splitlines() if mma in line]
+        assert step == "input" or (mmas and all(".e4m3.e4m3" in line for line in mmas))
         assert (launch.spilled_bytes, launch.serialised) == (0, False), launch.name
         assert ("griddepcontrol.wait" in launch.ptx) == launch.pdl
         # A program that expected a cluster and had none would wait for ever.

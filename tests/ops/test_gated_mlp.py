@@ -196,7 +196,7 @@ class TestGatedMlp(DifferentiablePromises):
 
     @pytest.mark.gpu
     def test_chunks_never_overtake_each_other(self, cuda):
-        """Each piece overwrites the hidden values that the product before it reads."""
+        """Each chunk overwrites the hidden values that the GEMM before it reads."""
         *tensors, _ = mlp_arguments(cuda.draw(), (8192,), 768, 3072, torch.bfloat16, grad=False)
         sizes = tiles.chunks(device.describe(cuda.device), 8192, 3072)
         expected = torch.cat([kz.gated_mlp(x, *tensors[1:]) for x in tensors[0].split(sizes)])

@@ -117,7 +117,7 @@ def test_an_odd_vocabulary_in_whole_vectors(backend, small_pieces, monkeypatch, 
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
     monkeypatch.setattr(tiles, "SHORT_ROWS", 0)
     if rows > 100 and backend.name == "interpreter":
-        pytest.skip("the portable path has the same products")
+        pytest.skip("the portable path has the same GEMMs")
     dtype = backend.dtypes[-1]
     x, weight, target = case(backend.draw(), dtype, (rows,), hidden=8)
     assert target.max() >= tiles.whole_vectors(CLASSES, 2)[0]

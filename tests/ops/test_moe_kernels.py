@@ -65,17 +65,15 @@ def shared_offsets(ptx, instruction):
 )
 def test_all_compile_well(capability, cases, persistent):
     launches = offline_gpu.in_subprocess(capability, launch, cases)
-    products = [launch for launch in launches if launch.name.startswith(("moe_up", "moe_down"))]
-    assert [product.name.endswith("persistent") for product in products] == [persistent] * len(
-        cases
-    ) * 2
-    for product in products:
-        assert ("wgmma" if capability == 90 else "mma.sync") in product.ptx
-        assert "cp.async.cg" in product.ptx
+    gemms = [launch for launch in launches if launch.name.startswith(("moe_up", "moe_down"))]
+    assert [gemm.name.endswith("persistent") for gemm in gemms] == [persistent] * len(cases) * 2
+    for gemm in gemms:
+        assert ("wgmma" if capability == 90 else "mma.sync") in gemm.ptx
+        assert "cp.async.cg" in gemm.ptx
         if persistent:
-            barriers = shared_offsets(product.ptx, r"mbarrier\.init")
+            barriers = shared_offsets(gemm.ptx, r"mbarrier\.init")
             assert len(barriers) >= 10
-            assert not barriers & shared_offsets(product.ptx, r"st\.shared|stmatrix")
+            assert not barriers & shared_offsets(gemm.ptx, r"st\.shared|stmatrix")
     for each in launches:
         assert (each.spilled_bytes, each.serialised) == (0, False), each.name
         assert ("griddepcontrol.wait" in each.ptx) == each.pdl == (capability == 90)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import kernelzoo as kz
 from kernelzoo import moe
 from kernelzoo_bench.case import Draw
-from kernelzoo_bench.measure.ranks import RankError, run_ranks
+from kernelzoo_bench.workers.ranks import RankError, run_ranks
 
 from .moe_layers import error, layer
 
@@ -144,7 +144,7 @@ def survive(rank, store, report):
 
 
 @pytest.mark.thorough
-def test_the_rank_that_is_left_gets_an_error_without_a_supervisor(tmp_path):
+def test_the_rank_that_is_left_gets_an_error_without_a_worker_process(tmp_path):
     context, report = multiprocessing.get_context("spawn"), tmp_path / "report"
     ranks = [context.Process(target=survive, args=(r, tmp_path / "store", report)) for r in (0, 1)]
     for rank in ranks:

@@ -16,7 +16,7 @@ from kernelzoo.runtime.architectures import specialized
 from kernelzoo.runtime.device import Device, describe
 from kernelzoo.runtime.dispatch import matcher
 from kernelzoo.runtime.triton_internals import direct_launch
-from kernelzoo_bench.measure.stand_in_driver import STREAM
+from kernelzoo_bench.inspect.fake_driver import STREAM
 
 from . import offline_gpu
 

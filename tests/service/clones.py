@@ -2,7 +2,7 @@
 
 import subprocess
 
-from kernelzoo_bench.history.watch_log import WatchLog
+from kernelzoo_bench.store.watch_log import WatchLog
 
 from ..site.sites import Site
 from ..toys import Project

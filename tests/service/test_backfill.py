@@ -8,8 +8,8 @@ import pytest
 
 from kernelzoo_bench.cli.main import main
 from kernelzoo_bench.service import backfill, clusters
-from kernelzoo_bench.service.idle import Manners
-from kernelzoo_bench.service.job import Job
+from kernelzoo_bench.service.idle import IdlePolicy
+from kernelzoo_bench.service.job import BackfillJob
 from kernelzoo_bench.service.measurer import Measured
 
 from ..site.sites import made_up
@@ -47,25 +47,28 @@ def test_a_kill_leaves_no_job_and_the_next_run_does_the_rest(clone):
 def test_each_gpu_has_one_job_and_a_failed_job_moves_to_another(tmp_path, monkeypatch):
     monkeypatch.setattr(clusters, "visible_gpus", lambda: [("H100", "good"), ("H100", "bad")])
     monkeypatch.setattr(backfill, "_POLL_SECONDS", 0)
-    cluster, running, placed = clusters.Local(tmp_path, None, 5), set(), []
+    cluster, running, placed = clusters.Local(None, 5), set(), []
 
-    def submit(job):
-        assert job.gpu not in running
-        running.add(job.gpu)
-        placed.append((job.commit, job.gpu))
-        outcome = Measured(True, "") if job.gpu == "GPU-good" else "a fault"
-        paths = SimpleNamespace(stdout="log", result_pickle=tmp_path)
+    def worker(gpu, role, config, env_dir, commit, *others):
+        assert gpu not in running
+        running.add(gpu)
+        placed.append((commit, gpu))
+        outcome = Measured(True, "") if gpu == "GPU-good" else "a fault"
         return SimpleNamespace(
-            done=lambda: True, paths=paths, result=lambda: running.remove(job.gpu) or outcome
+            ask=lambda job: None,
+            has_answer=lambda: True,
+            answer=lambda: running.remove(gpu) or outcome,
         )
 
-    monkeypatch.setattr(cluster._executor, "submit", submit)
-    jobs = [Job(Path(), tmp_path / name, name, [], Manners(0)) for name in "abcd"]
+    monkeypatch.setattr(clusters, "new_python", lambda environ: environ["CUDA_VISIBLE_DEVICES"])
+    monkeypatch.setattr(clusters, "Worker", worker)
+    monkeypatch.setattr(clusters, "stop_all", lambda workers: None)
+    jobs = [BackfillJob(Path(), tmp_path / name, name, [], IdlePolicy(0)) for name in "abcd"]
     outcomes = backfill.run_jobs(jobs, cluster, 1, print, lambda job: None)
     assert all(outcomes[name].clean for name in "abcd")
     assert len(set(placed)) == len(placed) > 4
     with pytest.raises(clusters.ClusterError, match="each needs a GPU and there are 2"):
-        clusters.Local(tmp_path, 3, 5)
+        clusters.Local(3, 5)
 
 
 def test_slurm_is_asked_for_one_gpu_and_a_vanished_job_is_noticed(tmp_path, monkeypatch):
@@ -82,7 +85,7 @@ def test_slurm_is_asked_for_one_gpu_and_a_vanished_job_is_noticed(tmp_path, monk
     cluster = clusters.Slurm(
         tmp_path / "jobs", None, 30, {"partition": "h100", "cpus-per-task": ""}
     )
-    job = Job(Path(), tmp_path / "env", "abc", [], Manners(0))
+    job = BackfillJob(Path(), tmp_path / "env", "abc", [], IdlePolicy(0))
     outcomes = backfill.run_jobs([job], cluster, 0, print, lambda job: None)
     assert "ended without a result" in outcomes["abc"]
     script = (tmp_path / "script").read_text()

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelzoo_bench.asv.project import Project, load_project
-from kernelzoo_bench.history.journal import Journal
-from kernelzoo_bench.history.records import CardState, CaseId, Measurement
+from kernelzoo_bench.asv.project import AsvProject, load_project
 from kernelzoo_bench.measure import host
+from kernelzoo_bench.schema.records import CardState, CaseId, Measurement
 from kernelzoo_bench.service import idle
 from kernelzoo_bench.service.measurer import Measurer
 from kernelzoo_bench.service.watcher import Settings, Watcher
+from kernelzoo_bench.store.journal import Journal
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def project(clone, monkeypatch):
 
 def test_a_pass_gives_way_and_the_next_takes_the_commit_up(gpu, clone, project):
     gpu.busy_until, said = 900, []
-    watcher = Watcher(project, Settings([], idle.Manners(600), 50), said.append)
+    watcher = Watcher(project, Settings([], idle.IdlePolicy(600), 50), said.append)
     assert (watcher.run_pass(refetch=False), clone.take_runs()) == (2, [])
     assert "still busy after 600 s: 1 other process" in said[-1]
     assert clone.watched.failures == {}
@@ -48,11 +48,11 @@ def test_a_pass_gives_way_and_the_next_takes_the_commit_up(gpu, clone, project):
 
 def test_sharing_does_not_wait(gpu):
     gpu.busy_until = 900
-    assert (idle.Manners(0, shares=True).wait(print), gpu.now) == (False, 0)
+    assert (idle.IdlePolicy(0, shares=True).wait(print), gpu.now) == (False, 0)
 
 
 def test_only_a_disturbed_case_is_measured_again_once_the_card_is_free(gpu, project, monkeypatch):
-    monkeypatch.setattr(Project, "environment_names", {"env"})
+    monkeypatch.setattr(AsvProject, "environment_names", {"env"})
     journal, runs = Journal(project.results_dir / "here/abcdef01-env.runs.jsonl"), []
 
     def run(self, commit, patterns, only_missing):
@@ -64,7 +64,7 @@ def test_only_a_disturbed_case_is_measured_again_once_the_card_is_free(gpu, proj
         return 0
 
     monkeypatch.setattr(Measurer, "_run", run)
-    Measurer(project, project.env_dir, idle.Manners(600), print).complete("abcdef012", [])
+    Measurer(project, project.env_dir, idle.IdlePolicy(600), print).complete("abcdef012", [])
     assert runs == [([], True, 0), ([r"^b\.Op\.\w+\(2\)$"], False, 40)]
 
 
@@ -91,4 +91,4 @@ cuda = Has(
 def test_a_real_process_on_the_card_is_seen():
     torch.zeros(1, device="cuda")
     assert host.measured_device() == torch.cuda.get_device_name()
-    assert "other process" in idle.rivals()
+    assert "other process" in idle.who_else()

@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from kernelzoo_bench.history.watch_log import WatchLog
-from kernelzoo_bench.revisions import Repository
 from kernelzoo_bench.service import commits
+from kernelzoo_bench.store.git import Repository
+from kernelzoo_bench.store.watch_log import WatchLog
 
 from ..site.sites import made_up
 

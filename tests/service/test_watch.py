@@ -1,4 +1,4 @@
-"""`kernelzoo watch`, on plain benchmarks whose figures the commits choose."""
+"""`kernelzoo watch`, on plain benchmarks whose values the commits choose."""
 
 import http.client
 import re

@@ -11,11 +11,11 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from kernelzoo_bench.cli.main import main
-from kernelzoo_bench.history.results import MOST_BYTES
-from kernelzoo_bench.revisions import Repository
-from kernelzoo_bench.site.source import commit_url
+from kernelzoo_bench.site.links import commit_url
+from kernelzoo_bench.store.git import Repository
+from kernelzoo_bench.store.results import MOST_BYTES
 
-from ..verdicts.made_up import outside_data
+from ..made_up import outside_data
 from .sites import Site, made_up, slower_from
 
 ROOT = Path(__file__).parents[2]

@@ -1,1 +1,1 @@
-"""The asv plugin and the benchmark base class: the only code that touches asv's insides."""
+"""The asv plugin: the only code that touches asv's insides."""

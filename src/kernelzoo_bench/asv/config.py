@@ -9,16 +9,17 @@ from typing import Any
 
 import asv.plugins
 import json5
+from asv import util
 from asv.config import Config, _get_config_path
 from asv.console import log
-from asv.util import UserError
 
 PLUGIN = ".kernelzoo_bench.asv.plugin"
 
 _NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", float: "a number"}
 _KINDS: dict[str, tuple[type, ...]] = {
     "version": (int,),
-    **dict.fromkeys(("project", "repo", "repo_subdir", "package_dir"), (str,)),
+    **dict.fromkeys(("project", "repo", "package_dir"), (str,)),
+    "repo_subdir": (str, type(None)),
     **dict.fromkeys(("benchmark_dir", "env_dir", "results_dir", "html_dir"), (str,)),
     **dict.fromkeys(("environment_type", "launch_method", "show_commit_url"), (str, type(None))),
     **dict.fromkeys(("branches", "plugins", "pythons", "include", "exclude"), (list,)),
@@ -29,15 +30,37 @@ _KINDS: dict[str, tuple[type, ...]] = {
 
 
 def load_checked(stock_load: Callable[[str | None], Any], path: str | None) -> Any:
+    """Stand in for `Config.load`. A config that does not name our plugin is left to asv."""
     file = Path(path or _get_config_path())
+    return _load(stock_load, file) if _names_plugin(file) else stock_load(path)
+
+
+def load_for_command(file: Path) -> Any:
+    """For `kernelzoo`'s own commands, which name the mistakes in any project's config."""
+    # Where the hook is installed, `Config.load` checks a config that names the plugin.
+    return Config.load(str(file)) if _names_plugin(file) else _load(Config.load, file, ours=False)
+
+
+def _names_plugin(file: Path) -> bool:
+    """A file that cannot be parsed counts if the name is anywhere in it, in UTF-16 too."""
+    raw = file.read_bytes() if file.is_file() else b""
+    if PLUGIN[1:].encode() not in raw.replace(b"\0", b""):
+        return False
+    try:
+        return PLUGIN[1:] in str(json5.loads(raw.decode()).get("plugins"))
+    except (ValueError, AttributeError):
+        return True
+
+
+def _load(stock_load: Callable[[str], Any], file: Path, ours: bool = True) -> Any:
     if file.is_file():
         try:
-            _check(json5.loads(file.read_text(encoding="utf-8"), allow_duplicate_keys=False))
+            _check(json5.loads(file.read_text(encoding="utf-8"), allow_duplicate_keys=not ours))
         except UnicodeDecodeError:
-            raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+            raise util.UserError(f"{file} is not UTF-8 text; save it as UTF-8") from None
         except ValueError as error:
-            raise UserError(f"{file}: {str(error).replace('<string>:', 'line ')}") from None
-    conf = stock_load(path)
+            raise util.UserError(f"{file}: {str(error).replace('<string>:', 'line ')}") from None
+    conf = stock_load(str(file))
     conf.file = str(file.resolve())
     return conf
 

@@ -18,8 +18,9 @@ from asv.console import log
 from asv.environment import Environment, EnvironmentUnavailable
 from asv.runner import BENCHMARK_RUN_SCRIPT
 
-from ..measure.host import folder_digest, installed_version, own_extensions, uses_triton
-from ..revisions import GitError, Repository, empty_package, markers
+from ..measure.host import installed_version
+from ..store.git import GitError, Repository, empty_package, markers
+from ..store.packages import folder_digest, own_extensions, uses_triton
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -108,7 +109,7 @@ class Layered(Environment):  # type: ignore[misc]
 
     def run(self, args: list[str], **options: Any) -> Any:
         if args[0] == BENCHMARK_RUN_SCRIPT:
-            args = ["-P", "-m", "kernelzoo_bench.asv.tethered", str(os.getpid()), *args]
+            args = ["-P", "-m", "kernelzoo_bench.asv.measuring.tethered", str(os.getpid()), *args]
         options["env"] = {**options.get("env", os.environ), **self.package_variables}
         return self.run_executable("python", args, **options)
 
@@ -116,7 +117,7 @@ class Layered(Environment):  # type: ignore[misc]
 def package_dirs(conf: Any) -> list[str]:
     name = conf.project.replace("-", "_")
     folders = [conf.package_dir] if hasattr(conf, "package_dir") else [f"src/{name}", name]
-    return [str(Path(conf.repo_subdir, folder)) for folder in folders]
+    return [str(Path(conf.repo_subdir or "", folder)) for folder in folders]
 
 
 def _extract(conf: Any, repo: Any, commit_hash: str, scratch: Path) -> Path:

@@ -10,8 +10,8 @@ from typing import Any
 from asv import util
 from asv.machine import Machine
 
-from ..history.records import is_cpu
 from ..measure.host import measured_device
+from ..schema.records import is_cpu
 from .patching import wrap_classmethod
 
 _OVERRIDE = "KERNELZOO_MACHINE"

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asv.util import UserError
+from asv import util
 
-from ..history.journal import JournalError
-from ..measure.supervisor import WorkerError
+from ..schema.errors import UserError
 
 
 def wrap_classmethod(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
@@ -17,8 +16,8 @@ def wrap_classmethod(owner: type, name: str, wrapper: Callable[..., Any]) -> Non
     def wrapped(*args: Any, **options: Any) -> Any:
         try:
             return wrapper(stock, *args, **options)
-        except (JournalError, WorkerError) as error:
-            raise UserError(str(error)) from None  # Which asv prints without a traceback.
+        except UserError as error:
+            raise util.UserError(str(error)) from None  # Which asv prints without a traceback.
 
     setattr(owner, name, staticmethod(wrapped))
 

@@ -6,7 +6,8 @@ registers the `layered` environment type.
 
 from functools import cache
 
-from . import compare, environment, find, machine, publish, run, storage  # noqa: F401
+from . import environment, machine, storage  # noqa: F401
+from .commands import compare, find, publish, run
 
 
 @cache

@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
-from ..history.policy import Policy
-from ..history.waivers import Waivers
-from ..site.source import Source, commit_url
-from .project import Project, ProjectError
+from ..regression.history.source import Source
+from ..regression.history.waivers import Waivers
+from ..schema.errors import UserError
+from ..site.links import commit_url
+from ..store.git import Repository
+from ..store.results import results_in
+from .project import AsvProject, load_project
 
 
-def source_of(project: Project, tips: Mapping[str, str] | None = None) -> Source:
+def source_of(project: AsvProject, tips: Mapping[str, str] | None = None) -> Source:
     """By default it shows the checked-out branch, and then the configured ones."""
     try:
-        policy = Policy.from_settings(project.check_settings)
         waivers = _waivers(project)
     except ValueError as error:
-        raise ProjectError(f"{project.config_file}: {error}") from None
+        raise UserError(f"{project.config_file}: {error}") from None
     return Source(
         title=project.conf.project,
         results_dir=project.results_dir,
@@ -24,12 +28,12 @@ def source_of(project: Project, tips: Mapping[str, str] | None = None) -> Source
         tips=_with_head(project) if tips is None else tips,
         package_dirs=tuple(project.package_dirs),
         commit_url=commit_url(project.conf.show_commit_url, project.repository),
-        policy=policy,
+        policy=project.policy,
         waivers=waivers,
     )
 
 
-def _with_head(project: Project) -> dict[str, str]:
+def _with_head(project: AsvProject) -> dict[str, str]:
     repository, tips = project.repository, {}
     for name in project.branch_names:
         local, remote = map(repository.find, (name, f"refs/remotes/origin/{name}"))
@@ -45,7 +49,7 @@ def _with_head(project: Project) -> dict[str, str]:
     return {name: head} | {other: tip for other, tip in tips.items() if other != name}
 
 
-def _waivers(project: Project) -> Waivers:
+def _waivers(project: AsvProject) -> Waivers:
     thresholds, first_commits = (
         dict(getattr(project.conf, f"regressions_{name}"))
         for name in ("thresholds", "first_commits")
@@ -69,3 +73,48 @@ def _waivers(project: Project) -> Waivers:
                 f'"regressions_first_commits" names {revision!r}, which is not a commit'
             )
     return Waivers(thresholds, first_commits, cache(project.accepted_at))
+
+
+def find_source(results: Path | None, config: Path | None) -> tuple[Source, Path]:
+    """Return what `kernelzoo site` shows, and its default folder.
+
+    A results folder that is named needs no project, but gets the one that it lies in.
+    """
+    folder = results and results_in(results).resolve()
+    if folder:
+        _check_folder(folder)
+    beside = folder and folder.with_name("asv.conf.json")
+    if config or not (folder and beside) or beside.is_file():
+        project = load_project(config or beside)
+        if config or not folder or folder == project.results_dir.resolve():
+            source = replace(source_of(project), results_dir=folder or project.results_dir)
+            return source, Path("html") if folder else project.html_dir
+    repository = Repository(folder)
+    title = folder.parent.name if folder.name == "results" else folder.name
+    source = Source(title or "asv", folder, repository, _checked_out(repository))
+    return replace(source, commit_url=commit_url(None, repository)), Path("html")
+
+
+def with_repository(source: Source, clone: Path) -> Source:
+    """Take the commits' order, subjects and links from another clone."""
+    repository = Repository(clone.resolve())
+    if not (tips := _checked_out(repository)):
+        raise UserError(f"--repo {clone} is not a git repository with a commit")
+    url = source.commit_url or commit_url(None, repository)
+    return replace(source, repository=repository, tips=tips, commit_url=url)
+
+
+def _check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder; expected the results folder of an asv project")
+    marks = ("benchmarks.json", "*/machine.json", "*/*-*.json")
+    if any(folder.iterdir()) and not any(any(folder.glob(mark)) for mark in marks):
+        hint = "expected the results of an asv project"
+        if (folder.parent / marks[0]).exists():
+            hint = f"did you mean {folder.parent}?"
+        raise UserError(f"{folder} has no MACHINE/COMMIT-ENV.json; {hint}")
+
+
+def _checked_out(repository: Repository) -> dict[str, str]:
+    head = repository.find("HEAD")
+    return {repository.git("rev-parse", "--abbrev-ref", "HEAD"): head} if head else {}

@@ -4,16 +4,16 @@ import json
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from asv import util
 from asv.console import log
 from asv.results import Results
-from filelock import FileLock, Timeout
 
+from ..store.lock import run_lock
 from .patching import replaced
 
 _SCRATCH_PREFIX = "kernelzoo-unsaved-"
@@ -51,25 +51,14 @@ def _load_data(results: Any, results_dir: str) -> None:
     _stock_load_data(results, results_dir)
 
 
-def _log(text: str) -> None:
+def log_now(text: str) -> None:
     log.info(text)
     log.flush()
 
 
-@contextmanager
-def exclusive(conf: Any, name: str = "run", say: Callable[[str], None] = _log) -> Iterator[None]:
+def exclusive(conf: Any) -> AbstractContextManager[None]:
     """Wait for other asv commands here. Two runs would swap the package under each other."""
-    Path(conf.env_dir).mkdir(parents=True, exist_ok=True)
-    lock = FileLock(Path(conf.env_dir, f"{name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        say(f"Waiting for another asv {name} in this project to finish")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return run_lock(Path(conf.env_dir), log_now)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The `kernelzoo` command."""
+"""The `kernelzoo` command: argument parsing, and calls into the layers below."""

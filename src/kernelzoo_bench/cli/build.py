@@ -4,8 +4,8 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from ..hub.build import write_build
-from .errors import UsageError
+from ..schema.errors import UserError
+from ..suite.hub_build import write_build
 
 SUMMARY = "Write the installed kernels as a build for the Hugging Face `kernels` library."
 
@@ -20,9 +20,9 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     spec = importlib.util.find_spec("kernelzoo")
     if spec is None or spec.origin is None:
-        raise UsageError("the kernelzoo package is not installed")
+        raise UserError("the kernelzoo package is not installed")
     try:
         print(*write_build(Path(spec.origin).parent, arguments.folder), sep="\n")
     except (OSError, ValueError) as error:
-        raise UsageError(f"could not write the build: {error}") from None
+        raise UserError(f"could not write the build: {error}") from None
     return 0

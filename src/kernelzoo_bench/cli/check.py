@@ -1,8 +1,13 @@
 """`kernelzoo check`."""
 
 import argparse
+from contextlib import AbstractContextManager
 
-from . import checking, outputs
+from ..regression.check.checker import Checker
+from ..regression.check.session import checking
+from ..report.check import FORMATS
+from ..schema.records import CaseId
+from . import options, outputs
 
 SUMMARY = "Measure two commits side by side, and fail if the second is slower, larger or wrong."
 
@@ -12,14 +17,30 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "head", metavar="HEAD", nargs="?", help="default: the working tree, uncommitted changes too"
     )
-    checking.add_arguments(parser)
+    add_options(parser)
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    with checking.prepared(arguments, arguments.base, arguments.head) as (checker, cases):
-        report = checker(arguments.base, arguments.head, cases)
-    from .check_formats import FORMATS
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """`kernelzoo bisect` takes these too."""
+    options.add_selection(parser, builds=False)
+    outputs.add_arguments(parser)
+    options.add_config(parser)
+    parser.add_argument("-v", "--verbose", action="store_true", help="show what failures print")
 
-    outputs.write(arguments, lambda kind: FORMATS[kind](report))
-    return report.exit_code
+
+def session(
+    arguments: argparse.Namespace, *revisions: str | None
+) -> AbstractContextManager[tuple[Checker, list[CaseId]]]:
+    say = outputs.timed_sayer()
+    outputs.check_files(arguments)
+    project = options.load_project(arguments.config)
+    request = options.case_request(arguments, project)
+    return checking(project, request, revisions, say, arguments.verbose)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with session(arguments, arguments.base, arguments.head) as (checker, cases):
+        result = checker(arguments.base, arguments.head, cases)
+    outputs.write(arguments, lambda kind: FORMATS[kind](result))
+    return result.exit_code

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from ..history.markup import plain
-from .errors import UsageError
+from ..report.markup import plain
+from ..schema.errors import UserError
 
 SUMMARY = "Set a git repository up for tracking its own kernels."
 
@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         plan = scaffold.plan(arguments.folder, arguments.package, arguments.github)
         written = scaffold.write(plan)
-    except (scaffold.StarterError, OSError) as error:
-        raise UsageError(plain(str(error))) from None
+    except OSError as error:
+        raise UserError(str(error)) from None
     print(plain("\n  ".join([f"Wrote, in {plan.root}:", *written])))
     if plan.example:
         start = "Put your kernels in" if plan.own_function else "What is tracked is the package"
@@ -42,6 +42,6 @@ _NEXT = """Then, from that folder:
 
   kernelzoo bench          measure the working tree
   git add -A && git commit
-  asv run && asv publish   store that commit's figures, and build the site
+  asv run && asv publish   store that commit's results, and build the site
   kernelzoo check          compare later edits with the last commit
   kernelzoo watch          do all of this for each new commit"""

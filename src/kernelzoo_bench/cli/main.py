@@ -6,8 +6,9 @@ import gc
 import sys
 from collections.abc import Sequence
 
+from ..report.markup import plain
+from ..schema.errors import UserError
 from . import backfill, bench, bisect, build, check, history, init, profile, site, watch
-from .errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(_skip_the_last_collection)
     try:
         code: int = arguments.run(arguments)
-    except UsageError as error:
-        print(f"kernelzoo: {error}", file=sys.stderr)
+    except UserError as error:
+        print(plain(f"kernelzoo: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

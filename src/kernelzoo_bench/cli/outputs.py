@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..history.markup import plain
-from .errors import UsageError
+from ..report.markup import plain
+from ..schema.errors import UserError
 
 _FILE_FORMATS = ("markdown", "json")
 
@@ -32,7 +32,7 @@ def check_files(arguments: argparse.Namespace) -> None:
     """Call this before the work, whose results a bad path would lose."""
     for kind, path in _files(arguments).items():
         if path.is_dir() or not path.parent.is_dir():
-            raise UsageError(f"--{kind} {path} is not a file in an existing folder")
+            raise UserError(f"--{kind} {path} is not a file in an existing folder")
 
 
 def write(arguments: argparse.Namespace, render: Callable[[str], str]) -> None:
@@ -41,7 +41,7 @@ def write(arguments: argparse.Namespace, render: Callable[[str], str]) -> None:
         try:
             path.write_text(render(kind) + "\n", encoding="utf-8")
         except OSError as error:
-            raise UsageError(f"could not write --{kind} {path}: {error.strerror}") from None
+            raise UserError(f"could not write --{kind} {path}: {error.strerror}") from None
 
 
 def _files(arguments: argparse.Namespace) -> dict[str, Path]:

@@ -2,20 +2,20 @@
 
 import argparse
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from ..history.lines import JournalError
-from ..history.markup import plain
-from ..revisions import GitError
-from ..service.idle import Manners
-from . import checking, outputs, selection
-from .errors import UsageError
+from ..report.markup import plain
+from ..schema.errors import UserError
+from ..service.idle import IdlePolicy
+from ..suite.selection import matcher
+from . import options, outputs
+from .options import at_least
 
 if TYPE_CHECKING:
-    from ..asv.project import Project
+    from ..asv.project import AsvProject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,21 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--share-gpu", action="store_true", help="measure even while others use the GPU"
     )
-    checking.add_config(parser)
+    options.add_config(parser)
 
 
-def at_least(least: int, most: int | None = None) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= (most or int(text))):
-            limit = f"from {least} to {most}" if most else f"of {least} or more"
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limit}")
-        return int(text)
-
-    return whole_number
-
-
-def manners(arguments: argparse.Namespace) -> Manners:
-    return Manners(arguments.patience, arguments.share_gpu)
+def idle_policy(arguments: argparse.Namespace) -> IdlePolicy:
+    return IdlePolicy(arguments.patience, arguments.share_gpu)
 
 
 def say(text: str) -> None:
@@ -59,15 +49,12 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def project_for(arguments: argparse.Namespace, command: str) -> Iterator["Project"]:
+def project_for(arguments: argparse.Namespace, command: str) -> Iterator["AsvProject"]:
     """Only one of each command runs in a project."""
     from filelock import FileLock, Timeout
 
-    from ..asv.project import ProjectError
-    from ..site.folder import SiteError
-
-    selection.matcher(arguments.bench)
-    project, _ = checking.load(arguments.config)
+    matcher(arguments.bench)
+    project = options.load_project(arguments.config)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         project.check_plugin()
@@ -75,6 +62,6 @@ def project_for(arguments: argparse.Namespace, command: str) -> Iterator["Projec
         with FileLock(project.env_dir / f"{command}.lock", blocking=False):
             yield project
     except Timeout:
-        raise UsageError(f"another `kernelzoo {command}` is running in this project") from None
-    except (ProjectError, GitError, SiteError, JournalError, OSError) as error:
-        raise UsageError(plain(str(error))) from None
+        raise UserError(f"another `kernelzoo {command}` is running in this project") from None
+    except OSError as error:
+        raise UserError(str(error)) from None

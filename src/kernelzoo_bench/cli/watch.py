@@ -1,13 +1,12 @@
 """`kernelzoo watch`."""
 
 import argparse
-import time
 from contextlib import ExitStack, suppress
 
-from ..revisions import GitError
+from ..schema.errors import UserError
 from . import unattended
-from .errors import UsageError
-from .unattended import at_least, say
+from .options import at_least
+from .unattended import say
 
 SUMMARY = "Follow the branches: measure new commits, confirm regressions, publish and serve."
 
@@ -39,27 +38,22 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..service.server import serving
     from ..service.watcher import Settings, Watcher
-    from ..site.folder import SiteError
 
     with unattended.project_for(arguments, "watch") as project, ExitStack() as stack:
-        settings = Settings(arguments.bench, unattended.manners(arguments), arguments.most_commits)
+        settings = Settings(
+            arguments.bench, unattended.idle_policy(arguments), arguments.most_commits
+        )
         watcher = Watcher(project, settings, say)
         if arguments.once:
             return watcher.run_pass(refetch=False)
         host, port = arguments.host, arguments.port
         if not host.strip():
-            raise UsageError("--host is empty; 0.0.0.0 serves on every interface")
+            raise UserError("--host is empty; 0.0.0.0 serves on every interface")
         try:
             address = stack.enter_context(serving(project.html_dir, host, port))
         except OSError as error:
-            raise UsageError(f"could not serve on {host}, port {port}: {error.strerror}") from None
+            raise UserError(f"could not serve on {host}, port {port}: {error.strerror}") from None
         say(f"Following {', '.join(project.branch_names)}, and serving {address}")
         with suppress(KeyboardInterrupt):
-            watcher.run_pass(refetch=True)  # What fails at once is a mistake in the set-up.
-            while True:
-                time.sleep(arguments.interval)
-                try:
-                    watcher.run_pass(refetch=True)
-                except (GitError, SiteError, OSError) as error:
-                    say(f"{error}. Trying again in {arguments.interval} s")
+            watcher.run_forever(arguments.interval)
     return 0

@@ -1,1 +1,1 @@
-"""Timers, memory, error and ceilings, and the worker process that runs them."""
+"""Timers, accuracy, memory and ceilings. They run inside a worker."""

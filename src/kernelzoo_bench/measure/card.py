@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from ..history.records import CardState
+from ..schema.records import CardState
 
 # Bits of NVML's clock event reasons. Idling and application clocks are not throttling.
 _THROTTLING = {

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..case import Case, Draw, Function, Outputs, Unavailable
-from ..history.records import EAGER, OURS, CaseId, Measurement, Timing
+from ..schema.effort import Effort
+from ..schema.records import EAGER, OURS, CaseId, Measurement, Timing
+from ..workers.failures import summary
 from . import ceilings, timers
 from .accuracy import Oracle, WrongResult
-from .effort import Effort
-from .failures import summary
 from .memory import peak_bytes
-from .ring import Ring, copies_for
+from .rotating_buffers import RotatingBuffers, copies_for
 
 _HOST_ROUNDS = 11
 # A peer may round differently and still count. This only keeps out one that computes another thing.
@@ -28,7 +28,7 @@ _BEYOND_L2_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _Implementation:
     """An implementation that has given the right answer."""
 
     run: Callable[..., Outputs]
@@ -52,25 +52,25 @@ def measure(
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
     looping = case.loop and device.type == "cuda"
-    ring = ring_for(case, inputs, device)
-    admit = partial(_admit, case, oracle, ring, device)
+    buffers = buffers_for(case, inputs, device)
+    admit = partial(_admit, case, oracle, buffers, device)
 
     announce(OURS)
     try:
-        entrants = {OURS: admit(case.ours, originals=inputs)}
+        implementations = {OURS: admit(case.ours, originals=inputs)}
     except WrongResult as error:
         timers.synchronize(device)  # A fault is the better explanation, if there was one.
         return Measurement(case_id, "wrong", str(error))
     announce(EAGER)
-    entrants[EAGER] = admit(case.reference, waits=EAGER in case.waiting)
+    implementations[EAGER] = admit(case.reference, waits=EAGER in case.waiting)
 
     def admit_peer(name: str, function: Function) -> None:
-        entrants[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
+        implementations[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
 
     absent = admit_peers(case.peers, admit_peer, device, without, announce)
 
     announce("the timers")
-    latency, host, steady = _time(entrants, ring, device, effort, looping)
+    latency, host, steady = _time(implementations, buffers, device, effort, looping)
     return Measurement(
         case_id,
         "ok",
@@ -80,9 +80,9 @@ def measure(
                 short(host.get(name, [])),
                 e.peak_bytes,
                 e.error,
-                looped=e.graph is None and entrants[OURS].graph is not None,
+                looped=e.graph is None and implementations[OURS].graph is not None,
             )
-            for name, e in entrants.items()
+            for name, e in implementations.items()
         },
         absent_peers=absent,
         bytes_moved=case.bytes_moved,
@@ -99,20 +99,22 @@ def judge(case: Case, device: torch.device) -> tuple[float, int]:
     """Return the error and the peak bytes of ours, as `measure` would, or raise `WrongResult`."""
     inputs = case.inputs(Draw(device))
     oracle = Oracle(case.runner(case.reference), inputs)
-    ours = _admit(case, oracle, Ring(inputs, 2), device, case.ours, originals=inputs)
+    ours = _admit(case, oracle, RotatingBuffers(inputs, 2), device, case.ours, originals=inputs)
     return ours.error, ours.peak_bytes
 
 
-def ring_for(case: Case, inputs: Sequence[Any], device: torch.device) -> Ring:
+def buffers_for(case: Case, inputs: Sequence[Any], device: torch.device) -> RotatingBuffers:
     looping = case.loop and device.type == "cuda"
     calls = copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device)
     held = sum(value.nbytes for value in inputs if isinstance(value, Tensor))
     if held <= case.bytes_moved or case.overwrites:
-        return Ring(inputs, calls)
+        return RotatingBuffers(inputs, calls)
     # A call reads only part of its inputs, as with a few experts of many, and there may be no room
     # for a copy for each. Calls then go round fewer copies, but enough to outsize L2.
     least = _BEYOND_L2_BYTES // case.bytes_moved if case.bytes_moved else 1
-    return Ring(inputs, min(calls, max(least, copies_for(held // _SPARSE_DEPTH, device))), calls)
+    return RotatingBuffers(
+        inputs, min(calls, max(least, copies_for(held // _SPARSE_DEPTH, device))), calls
+    )
 
 
 def admit_peers(
@@ -144,33 +146,33 @@ def admit_peers(
 def _admit(
     case: Case,
     oracle: Oracle,
-    ring: Ring,
+    buffers: RotatingBuffers,
     device: torch.device,
     function: Function,
     *,
     slack: float = 2,
     originals: Sequence[Any] = (),
     waits: bool = False,
-) -> _Entrant:
+) -> _Implementation:
     """Judge `function` on its first call, on a later one, and as the graph will replay it."""
-    run, inputs = case.runner(function), ring.sets[0]
+    run, inputs = case.runner(function), buffers.sets[0]
     for _ in range(2):
-        ring.restore()
+        buffers.restore()
         error = oracle.judge(run(*inputs), slack)
     for position in _changed(originals, inputs):
         if position not in case.overwrites:
             raise WrongResult(f"input {position} was overwritten, and the case does not allow it")
-    ring.restore()
+    buffers.restore()
     peak = peak_bytes(lambda: run(*inputs), device)
     if device.type != "cuda" or case.loop or waits:
-        return _Entrant(run, None, error, peak)
-    graph = timers.Graph(run, ring)
+        return _Implementation(run, None, error, peak)
+    graph = timers.Graph(run, buffers)
     for outputs in graph.replayed_outputs():
         try:
             oracle.judge(outputs, slack)
         except WrongResult as wrong:
             raise WrongResult(f"when replayed from a CUDA graph, {wrong}") from None
-    return _Entrant(run, graph, error, peak)
+    return _Implementation(run, graph, error, peak)
 
 
 def _changed(originals: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
@@ -184,27 +186,31 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _time(
-    entrants: dict[str, _Entrant], ring: Ring, device: torch.device, effort: Effort, looping: bool
+    implementations: dict[str, _Implementation],
+    buffers: RotatingBuffers,
+    device: torch.device,
+    effort: Effort,
+    looping: bool,
 ) -> tuple[timers.Samples, timers.Samples, bool]:
     """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
-    runs: dict[str, Callable[..., object]] = {name: e.run for name, e in entrants.items()}
-    graphs = {name: e.graph for name, e in entrants.items() if e.graph}
-    waiting = {name: runs.pop(name) for name in entrants if graphs and name not in graphs}
+    runs: dict[str, Callable[..., object]] = {name: e.run for name, e in implementations.items()}
+    graphs = {name: e.graph for name, e in implementations.items() if e.graph}
+    waiting = {name: runs.pop(name) for name in implementations if graphs and name not in graphs}
     if graphs:
         sample = partial(timers.device_times, graphs)
     else:
-        sample = partial(timers.loop_times if looping else timers.host_times, runs, ring, device)
+        sample = partial(timers.loop_times if looping else timers.host_times, runs, buffers, device)
     steady = effort.warm_up_rounds is not None or timers.warm_up(sample)
     sample(effort.warm_up_rounds or 0)
     latency = sample(effort.rounds)
     if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         return latency, {}, steady
     if waiting:  # Afterwards, since the GPU idles in their loops and its clocks would drift.
-        latency |= timers.loop_times(waiting, ring, device, effort.rounds, brief=[EAGER])
+        latency |= timers.loop_times(waiting, buffers, device, effort.rounds, brief=[EAGER])
     total, step = torch.ones(2, 4096, device=device)
-    rivals = runs.keys() - {OURS}
+    others = runs.keys() - {OURS}
     runs[_NATIVE] = lambda *inputs: total.add_(step)
-    host = timers.host_times(runs, ring, device, min(effort.rounds, _HOST_ROUNDS), brief=rivals)
+    host = timers.host_times(runs, buffers, device, min(effort.rounds, _HOST_ROUNDS), brief=others)
     return latency, host, steady
 
 

@@ -3,13 +3,13 @@
 import gc
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
 import torch
 
-from ..case import Case, Unavailable
-from ..history.records import CaseId, Conditions
-from ..suites import Suite
-from ..workload import Workload
+from ..schema.gpu import Gpu
+from ..schema.records import Conditions
+from ..store.packages import package_digest
 from . import host
 from .card import Card, cards
 from .memory import held_bytes
@@ -25,14 +25,14 @@ def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
         device=host.device_name(None),
         processor=host.processor(),
         versions=host.library_versions(),
-        package_digest=host.package_digest(package),
+        package_digest=package_digest(package),
     )
     if not torch.cuda.is_available():
         steady_cpu()
         return torch.device("cpu"), None, conditions
-    from .binaries import steady_cache  # Imports Triton, which a CPU can do without.
+    from .triton_cache import share_triton_cache  # Imports Triton, which a CPU can do without.
 
-    steady_cache()
+    share_triton_cache()
     # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
     torch.cuda.set_stream(torch.cuda.Stream())
     properties = torch.cuda.get_device_properties()
@@ -49,18 +49,6 @@ def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
             card_id=card.uuid[:8],
         )
     return torch.device("cuda", torch.cuda.current_device()), card, conditions
-
-
-def declared(
-    suite: Suite, case_id: CaseId, device: torch.device, any_size: bool
-) -> Case | Workload:
-    """Return the case, or raise `Unavailable` with the reason to skip it."""
-    case = suite().case(*case_id.params.values())
-    if isinstance(case, Case) and case.ranks:
-        raise Unavailable("it needs a process group, which only `kernelzoo profile` starts")
-    if device.type == "cpu" and not case.suits_a_cpu and not any_size:
-        raise Unavailable("too large for a CPU run")
-    return case
 
 
 def clean_up(device: torch.device) -> bool:
@@ -80,3 +68,14 @@ def clean_up(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def current_gpu() -> Gpu:
+    properties: Any = torch.cuda.get_device_properties()
+    return Gpu(
+        10 * properties.major + properties.minor,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+        properties.L2_cache_size,
+        properties.total_memory,
+    )

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from ..case import Outputs
-from .ring import Ring
+from .rotating_buffers import RotatingBuffers
 
 Samples = dict[str, list[float]]
 Timed = TypeVar("Timed")
@@ -40,17 +40,17 @@ def synchronize(device: torch.device) -> None:
 
 
 class Graph:
-    """One call on each of a ring's input sets, captured in a CUDA graph."""
+    """One call on each of the rotating buffers' input sets, captured in a CUDA graph."""
 
-    def __init__(self, run: Callable[..., Outputs], ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, run: Callable[..., Outputs], buffers: RotatingBuffers) -> None:
+        self._buffers = buffers
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         self._graph.capture_begin()
         try:
             # Holding every result gives each call fresh output buffers. A reused one would stay
             # in L2 and flatter this implementation against an in-place one.
-            self._outputs = [run(*inputs) for inputs in ring.sets]
+            self._outputs = [run(*inputs) for inputs in buffers.sets]
         finally:
             self._graph.capture_end()
 
@@ -59,13 +59,13 @@ class Graph:
         ends = [self._outputs[0], self._outputs[-1]]
         for output in (tensor for outputs in ends for tensor in outputs):
             output.detach().fill_(math.nan if output.is_floating_point() else 1)
-        self._ring.restore()
+        self._buffers.restore()
         self._graph.replay()
         return ends
 
     def cool(self) -> None:
         """Give the next replay fresh inputs and a cold L2."""
-        self._ring.restore()
+        self._buffers.restore()
         # Small cases touch less than L2 holds however many copies they have. A copy evicts them,
         # and leaves the mix of clean and dirty lines that a running model does.
         source, target = _flush_buffers()
@@ -93,7 +93,7 @@ def device_times(graphs: Mapping[str, Graph], rounds: int) -> Samples:
 
 def host_times(
     runs: Mapping[str, Callable[..., object]],
-    ring: Ring,
+    buffers: RotatingBuffers,
     device: torch.device,
     rounds: int,
     brief: Container[str] = (),
@@ -106,12 +106,12 @@ def host_times(
     gc.disable()
     try:
         for name, run in in_turn(runs, rounds):
-            sets = ring.sets[:_HOST_CALLS]
+            sets = buffers.sets[:_HOST_CALLS]
             if name in brief and samples[name]:
                 sets = sets[: max(_BRIEF_CALLS, math.ceil(_BRIEF_SECONDS / samples[name][0]))]
-            ring.restore()
+            buffers.restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
-            ring.restore()
+            buffers.restore()
             synchronize(device)
             start = time.perf_counter()
             for inputs in sets:
@@ -125,7 +125,7 @@ def host_times(
 
 def loop_times(
     runs: Mapping[str, Callable[..., object]],
-    ring: Ring,
+    buffers: RotatingBuffers,
     device: torch.device,
     rounds: int,
     brief: Container[str] = (),
@@ -136,14 +136,14 @@ def loop_times(
     """
     samples: Samples = {name: [] for name in runs}
     for name, run in in_turn(runs, rounds):
-        ring.restore()
+        buffers.restore()
         # One call takes the processor's caches back, and shows how many more will fill a sample.
-        once = waited_seconds(partial(run, *ring.sets[0]), device)
+        once = waited_seconds(partial(run, *buffers.sets[0]), device)
         if name in brief and once >= _LOOP_SECONDS:
             samples[name].append(once)
             continue
-        sets = ring.sets[: min(_HOST_CALLS, math.ceil(_LOOP_SECONDS / once))]
-        ring.restore()
+        sets = buffers.sets[: min(_HOST_CALLS, math.ceil(_LOOP_SECONDS / once))]
+        buffers.restore()
         samples[name].append(waited_seconds(partial(_each, run, sets), device) / len(sets))
     return samples
 
@@ -179,9 +179,9 @@ def warm_up(sample: Callable[[int], Samples]) -> bool:
         previous = current
 
 
-def steady_device_time(run: Callable[..., Outputs], ring: Ring) -> float:
-    run(*ring.sets[0])
-    sample = partial(device_times, {"": Graph(run, ring)})
+def steady_device_time(run: Callable[..., Outputs], buffers: RotatingBuffers) -> float:
+    run(*buffers.sets[0])
+    sample = partial(device_times, {"": Graph(run, buffers)})
     warm_up(sample)
     return median(sample(11)[""])
 

@@ -10,7 +10,7 @@ import torch
 
 from ..case import Case, Draw
 from ..workload import Workload
-from .ring import Ring
+from .rotating_buffers import RotatingBuffers
 from .timers import steady_cpu, synchronize
 
 REPEAT = (10, 100, 1.0)
@@ -28,9 +28,9 @@ class WaitedCall:
         if isinstance(case, Workload):
             self._run = self._set_up.enter_context(case.ours(case.build(Draw(self._device))))
         else:
-            ring = Ring(case.inputs(Draw(self._device)), 1)
-            self._run = partial(case.runner(case.ours), *ring.sets[0])
-            self._restore = ring.restore if case.overwrites else None
+            buffers = RotatingBuffers(case.inputs(Draw(self._device)), 1)
+            self._run = partial(case.runner(case.ours), *buffers.sets[0])
+            self._restore = buffers.restore if case.overwrites else None
         self.call()  # Compiles.
 
     def reset(self) -> None:

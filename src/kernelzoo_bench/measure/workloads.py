@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..case import Draw, Outputs
-from ..history.records import (
+from ..schema.effort import Effort
+from ..schema.records import (
     EAGER,
     NOT_REQUESTED,
     OURS,
@@ -17,11 +18,10 @@ from ..history.records import (
     Measurement,
     Timing,
 )
+from ..workers.failures import summary
 from ..workload import SetUp, Workload
 from . import ceilings
 from .accuracy import Oracle, WrongResult
-from .effort import Effort
-from .failures import summary
 from .harness import PEER_SLACK, admit_peers, short
 from .memory import held_bytes, peak_bytes
 from .timers import Samples, in_turn, synchronize, waited_seconds

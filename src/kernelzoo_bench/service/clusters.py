@@ -1,4 +1,4 @@
-"""Where a back-fill's jobs run: submitit's local executor, or Slurm."""
+"""Where a back-fill's jobs run: on this machine's GPUs, or on Slurm through submitit."""
 
 import getpass
 import math
@@ -6,15 +6,18 @@ import os
 import subprocess
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from ..measure.host import visible_gpus
-from .job import Job
+from ..schema.errors import UserError
+from ..workers.launchers import new_python
+from ..workers.worker import Job, Worker, WorkerError, stop_all
+from .job import BackfillJob
+from .measurer import Measured
 
 _SLURM_JOBS = 32
 _SQUEUE_SECONDS = 5
@@ -23,7 +26,7 @@ _RESULT_SECONDS = 20
 _SLURM_DEFAULTS = {"gpus-per-node": "1", "cpus-per-task": "4"}
 
 
-class ClusterError(Exception):
+class ClusterError(UserError):
     pass
 
 
@@ -31,25 +34,45 @@ class Cluster(Protocol):
     slots: list[str]
     """One for each job that may run at once."""
 
-    def submit(self, job: Job, slot: str) -> Any: ...
+    def submit(self, job: BackfillJob, slot: str) -> Any: ...
 
     def has_ended(self, submitted: Any) -> bool: ...
 
+    def outcome(self, submitted: Any) -> Measured | str:
+        """Of a job that has ended: what it measured, or why nothing."""
+
+    def cancel(self, submitted: Any) -> None: ...
+
 
 class Local:
-    def __init__(self, folder: Path, jobs: int | None, timeout_minutes: int) -> None:
+    """Each job is a worker with one of this machine's GPUs."""
+
+    def __init__(self, jobs: int | None, timeout_minutes: int) -> None:
         gpus = [f"GPU-{uuid}" for _, uuid in visible_gpus()]
         if gpus and jobs and jobs > len(gpus):
             raise ClusterError(f"--jobs is {jobs}, but each needs a GPU and there are {len(gpus)}")
         self.slots = gpus[:jobs] or [""] * (jobs or 1)
-        self._executor = submitit.LocalExecutor(folder)
-        self._executor.update_parameters(timeout_min=timeout_minutes, stderr_to_stdout=True)
+        self._timeout_seconds = 60 * timeout_minutes
 
-    def submit(self, job: Job, slot: str) -> Any:
-        return self._executor.submit(replace(job, gpu=slot, driver=os.getpid()))
+    def submit(self, job: BackfillJob, slot: str) -> Worker:
+        launcher = new_python(environ=os.environ | {"CUDA_VISIBLE_DEVICES": slot})
+        worker = Worker(launcher, f"{job.__module__}:BackfillJob", *vars(job).values())
+        worker.ask(Job("__call__", (), self._timeout_seconds))
+        return worker
 
-    def has_ended(self, submitted: Any) -> bool:
-        return bool(submitted.done())
+    def has_ended(self, submitted: Worker) -> bool:
+        return submitted.has_answer()
+
+    def outcome(self, submitted: Worker) -> Measured | str:
+        try:
+            outcome: Measured | str = submitted.answer()
+        except WorkerError as error:
+            outcome = f"its job ended without a result: {error.reason}"
+        self.cancel(submitted)
+        return outcome
+
+    def cancel(self, submitted: Worker) -> None:
+        stop_all([submitted])
 
 
 class Slurm:
@@ -75,7 +98,7 @@ class Slurm:
         self._last_listed: dict[str, float] = {}
         self._asked = -math.inf
 
-    def submit(self, job: Job, slot: str) -> Any:
+    def submit(self, job: BackfillJob, slot: str) -> Any:
         try:
             submitted = self._executor.submit(job)
         except FailedJobError as error:
@@ -94,3 +117,16 @@ class Slurm:
             self._last_listed |= dict.fromkeys(listed, now)
             self._asked = now
         return self._asked > self._last_listed[submitted.job_id] + _RESULT_SECONDS
+
+    def outcome(self, submitted: Any) -> Measured | str:
+        see = f"(see {submitted.paths.stdout})"
+        if not submitted.paths.result_pickle.exists():
+            return f"its job ended without a result {see}"
+        try:
+            outcome: Measured | str = submitted.result()
+        except UncompletedJobError:
+            return f"its job raised an error or ran out of time {see}"
+        return outcome
+
+    def cancel(self, submitted: Any) -> None:
+        submitted.cancel(check=False)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 
-from ..asv.project import Project
-from ..history.units import counted
-from ..history.watch_log import Watched, WatchLog
-from ..revisions import GitError, Repository
+from ..asv.project import AsvProject
+from ..schema.units import counted
+from ..store.git import GitError, Repository
+from ..store.watch_log import WatchLog, WatchState
 
 EAGER_ATTEMPTS = 3
 # The fault may be the set-up's, so no commit is ever given up.
@@ -15,7 +15,7 @@ _RETRY_SECONDS = 3600
 _FETCH_SECONDS = 600
 
 
-def fetch(project: Project) -> None:
+def fetch(project: AsvProject) -> None:
     """It moves no local branch, and leaves the working tree alone."""
     repository = project.repository
     if not repository.path.exists():
@@ -27,7 +27,7 @@ def fetch(project: Project) -> None:
         repository.git("fetch", "--prune", "origin", *refs, timeout_seconds=_FETCH_SECONDS)
 
 
-def tips(project: Project) -> dict[str, str]:
+def tips(project: AsvProject) -> dict[str, str]:
     """The remote's branch counts, and a local one only where the remote has none."""
     find, names = project.repository.find, project.branch_names
     found = {
@@ -70,7 +70,7 @@ def queue_new(
     log.add_queued(dict(now), [c for c in dict.fromkeys(queued) if c not in watched.queued])
 
 
-def pending(repository: Repository, now: Mapping[str, str], watched: Watched) -> list[str]:
+def pending(repository: Repository, now: Mapping[str, str], watched: WatchState) -> list[str]:
     """Return the tips and then the rest, newest first, without what no branch has any more."""
     waiting = {
         commit

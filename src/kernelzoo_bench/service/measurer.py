@@ -10,18 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..asv.project import Project
-from ..history.journal import SUFFIX, Contents, Journal
-from ..history.units import counted
-from ..measure.failures import ending
-from .idle import Manners
+from ..asv.project import AsvProject
+from ..regression.triage.triage import NotMeasured, case_pattern
+from ..schema.units import counted
+from ..store.journal import SUFFIX, Contents, Journal
+from ..workers.failures import ending
+from .idle import IdlePolicy
 
 _SOME_FAILED = 2
 _MOST_REPEATS = 2
-
-
-class NotMeasured(Exception):
-    """asv could not run. A commit whose cases fail has been measured."""
 
 
 @dataclass(frozen=True)
@@ -33,21 +30,25 @@ class Measured:
 
 @dataclass(frozen=True)
 class Measurer:
-    project: Project
+    project: AsvProject
     env_dir: Path
-    manners: Manners
+    idle_policy: IdlePolicy
     say: Callable[[str], None]
 
     def log_file(self, commit: str) -> Path:
         return self.project.env_dir / "logs" / f"{commit[:8]}.log"
 
+    def wait_for_the_gpu(self) -> bool:
+        """Return whether someone else was using it."""
+        return self.idle_policy.wait(self.say)
+
     def complete(self, commit: str, patterns: Sequence[str]) -> Measured:
         """Measure what the commit lacks, and again whatever someone else disturbed."""
-        self.manners.wait(self.say)
+        self.wait_for_the_gpu()
         code = self._run(commit, patterns, only_missing=True)
-        if code == _SOME_FAILED and self.manners.wait(self.say):  # They may have had the memory.
+        if code == _SOME_FAILED and self.wait_for_the_gpu():  # They may have had the memory.
             code = self._run(commit, patterns, only_missing=True)
-        for _ in range(0 if self.manners.shares else _MOST_REPEATS):
+        for _ in range(0 if self.idle_policy.shares else _MOST_REPEATS):
             if disturbed := self._disturbed(commit):
                 self.say(
                     f"Another process disturbed {counted(len(disturbed), 'case')}; measuring again"
@@ -56,7 +57,7 @@ class Measurer:
         return Measured(code == 0, self._summary(commit, code))
 
     def repeat(self, commit: str, patterns: Sequence[str]) -> None:
-        self.manners.wait(self.say)
+        self.wait_for_the_gpu()
         self._run(commit, patterns, only_missing=False)
 
     def _run(self, commit: str, patterns: Sequence[str], only_missing: bool) -> int:
@@ -70,7 +71,7 @@ class Measurer:
         }
         log = self.log_file(commit)
         log.parent.mkdir(parents=True, exist_ok=True)
-        command = [sys.executable, "-P", "-m", "kernelzoo_bench.asv.one_commit"]
+        command = [sys.executable, "-P", "-m", "kernelzoo_bench.asv.measuring.one_commit"]
         with log.open("ab+") as file:
             start, sent = file.tell(), json.dumps(request).encode()
             code = subprocess.run(command, input=sent, stdout=file, stderr=file).returncode
@@ -104,9 +105,3 @@ def _reason(output: str) -> str:
     last = re.sub(r"^(\[.*?%\])?[\s·]*", "", output.strip().rpartition("\n")[2])
     raised = re.findall(r"(?m)^\s*([\w.]*(?:Error|Exception): .*)", output)
     return " ".join(dict.fromkeys([last, *raised[-1:]]))
-
-
-def case_pattern(case: str) -> str:
-    """Return the `-b` that selects every benchmark of a kernel's case."""
-    suite, _, params = case.partition("(")
-    return rf"^{re.escape(suite)}\.\w+{'' if params == ')' else re.escape(f'({params}')}$"

@@ -1,44 +1,55 @@
-"""One pass over the followed branches: fetch, measure, inquire, publish."""
+"""One pass over the followed branches: fetch, measure, triage, publish."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..asv.project import Project
-from ..asv.publish import publish
+from ..asv.commands.publish import publish
+from ..asv.project import AsvProject
 from ..asv.sources import source_of
-from ..history import markup
-from ..history.changes import Change
-from ..history.tracks import Track
-from ..history.watch_log import WatchLog
-from ..revisions import GitError
-from ..site.source import load
+from ..regression.history.source import load
+from ..regression.history.tracks import Track
+from ..regression.rules.history_steps import Change
+from ..regression.triage.suspects import open_suspects
+from ..regression.triage.triage import NotMeasured, Triage
+from ..report import markup
+from ..site.folder import SiteError
 from ..site.views import View
+from ..store.checkpoint import Checkpoint
+from ..store.git import GitError
+from ..store.watch_log import WatchLog
 from . import commits
-from .idle import Busy, Manners
-from .inquirer import Inquirer
-from .measurer import Measurer, NotMeasured
-from .memo import Memo
-from .suspects import open_suspects
+from .idle import Busy, IdlePolicy
+from .measurer import Measurer
 
 
 @dataclass(frozen=True)
 class Settings:
     patterns: Sequence[str]
-    manners: Manners
+    idle_policy: IdlePolicy
     most_commits: int
 
 
 class Watcher:
-    def __init__(self, project: Project, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(self, project: AsvProject, settings: Settings, say: Callable[[str], None]) -> None:
         self._project, self._settings, self._say = project, settings, say
         self._machine = project.machine()
         self._log = WatchLog.of(project.results_dir, self._machine)
-        self._measurer = Measurer(project, project.env_dir, settings.manners, say)
-        self._memo = Memo(project.env_dir / "watch")
-        self._inquirer = Inquirer(project, self._measurer, self._memo, say)
+        self._measurer = Measurer(project, project.env_dir, settings.idle_policy, say)
+        self._checkpoint = Checkpoint(project.env_dir / "watch")
+        self._triage = Triage(project, self._measurer, self._checkpoint, say)
         self._published: object = None
         self._said: set[object] = set()
         self._regressed = self._unfinished = False
+
+    def run_forever(self, interval_seconds: int) -> None:
+        self.run_pass(refetch=True)  # What fails at once is a mistake in the set-up.
+        while True:
+            time.sleep(interval_seconds)
+            try:
+                self.run_pass(refetch=True)
+            except (GitError, SiteError, OSError) as error:
+                self._say(f"{error}. Trying again in {interval_seconds} s")
 
     def run_pass(self, refetch: bool) -> int:
         """Return an exit code. With `refetch`, a commit that comes meanwhile jumps the queue."""
@@ -48,7 +59,7 @@ class Watcher:
             while True:
                 waiting = commits.pending(self._project.repository, tips, self._log.read())
                 waiting = [commit for commit in waiting if commit not in tried]
-                # A tip goes before any inquiry, since it may already have the fix.
+                # A tip goes before any triage, since it may already have the fix.
                 if not (waiting and waiting[0] in tips.values()):
                     self._report(tips)
                 if not waiting:
@@ -110,36 +121,36 @@ class Watcher:
             ]
             if not cases:
                 break
-            if not self._inquire(*cases[0]):
+            if not self._investigate(*cases[0]):
                 hopeless.add(_ends(cases[0][1]))
         published = publish(source, self._project.html_dir, self._project.conf)
         self._published = None if hopeless else self._state(tips)
         self._tell([view for view in published.views if self._is_ours(view.track)], published.notes)
 
-    def _inquire(self, track: Track, suspects: list[Change]) -> bool:
+    def _investigate(self, track: Track, suspects: list[Change]) -> bool:
         try:
-            inquiries = self._inquirer.inquire(track, suspects)
+            triage_records = self._triage.investigate(track, suspects)
         except NotMeasured as error:
             self._trouble(f"Could not measure that again: {error}")
             return False
-        for inquiry in inquiries:
-            self._log.add_inquiry(inquiry)
-            verdicts = [ruling.verdict for ruling in inquiry.rulings]
+        for record in triage_records:
+            self._log.add_triage(record)
+            verdicts = [triaged.verdict for triaged in record.results]
             counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
-            cases = list(dict.fromkeys(ruling.case for ruling in inquiry.rulings))
-            figures = sorted({ruling.figure or "result" for ruling in inquiry.rulings})
+            cases = list(dict.fromkeys(triaged.case for triaged in record.results))
+            metrics = sorted({triaged.metric or "result" for triaged in record.results})
             where = cases[0] if len(cases) == 1 else f"{len(cases)} cases"
-            self._say(f"{counts}: {', '.join(figures)} of {where}")
-        self._memo.clear()
+            self._say(f"{counts}: {', '.join(metrics)} of {where}")
+        self._checkpoint.clear()
         return True
 
     def _tell(self, views: list[View], notes: list[str]) -> None:
-        standing = [
+        unresolved = [
             (v, i) for v in views for i in v.incidents if i.stands and i.evidence != "newest"
         ]
-        self._regressed = bool(standing)
+        self._regressed = bool(unresolved)
         texts = [*notes]
-        for view, incident in standing:
+        for view, incident in unresolved:
             commit = incident.commits[-1]
             where = f'{commit[:8]} "{view.track.branch.subjects[commit]}"'
             texts.append(f"At {where}: {markup.plain_finding(incident.finding)}")

@@ -1,15 +1,12 @@
 """Names that come from users, made fit for files and for markup."""
 
-import hashlib
 import re
+
+from ..store.digests import digest
 
 _LONGEST_SLUG = 80
 # XML has no way to write these, and the last ones would reorder the text around them.
 _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff\u202a-\u202e]")
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def slug(name: str) -> str:

@@ -1,4 +1,4 @@
-"""A track's series, grouped as a reader looks for them: by family, op, case and figure."""
+"""A track's series, grouped as a reader looks for them: by family, op, case and metric."""
 
 import ast
 from collections import defaultdict
@@ -7,25 +7,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..history import figures
-from ..history.readings import Reading
-from ..history.records import NOT_REQUESTED
-from ..history.results import Result
-from ..history.tracks import Track
+from ..regression.history.tracks import Track
+from ..regression.trends import Trend
+from ..schema import derive
+from ..schema.metrics import DEVICE_TIME, METRICS
+from ..schema.records import NOT_REQUESTED
+from ..store.results import Result
 
-LATENCY = "track_latency"
-FIGURE_TITLES = {
-    LATENCY: "Latency",
-    "track_host_cost": "Host cost",
-    "track_peak_memory": "Peak memory",
-    "track_error": "Error",
-    "track_speedup_vs_peer": "Speedup over the fastest peer",
-    "track_speedup": "Speedup over eager",
-    "track_ceiling_share": "Share of the ceiling",
-    "track_tokens_per_second": "Tokens a second",
-    "track_host_cost_vs_native": "Host cost over Tensor.add_",
-    "time_call": "One waited call",
-}
+LATENCY = str(DEVICE_TIME.benchmark)
+METRIC_TITLES = {metric.benchmark: metric.title for metric in METRICS if metric.benchmark}
 
 
 @dataclass
@@ -34,7 +24,7 @@ class Row:
 
     name: str
     params: dict[str, str]
-    figures: dict[str, list[Reading]] = field(default_factory=lambda: defaultdict(list))
+    metrics: dict[str, list[Trend]] = field(default_factory=lambda: defaultdict(list))
     """One reading for each version of the benchmark, with the one last measured at the end."""
     measured: Result | None = None
     """The newest result whose journal has the case."""
@@ -67,9 +57,9 @@ class Op:
 
     @cached_property
     def results(self) -> set[Result]:
-        readings = (r for row in self.rows.values() for own in row.figures.values() for r in own)
+        trends = (r for row in self.rows.values() for own in row.metrics.values() for r in own)
         journalled = {row.measured for row in self.rows.values() if row.measured}
-        return journalled.union(*(reading.series for reading in readings))
+        return journalled.union(*(trend.series for trend in trends))
 
 
 def ops_of(track: Track) -> dict[str, Op]:
@@ -84,22 +74,24 @@ def ops_of(track: Track) -> dict[str, Op]:
             known = ops.get(measurement.case.suite)
             if (known and name in known.rows) or measurement.reason == NOT_REQUESTED:
                 continue
-            if not figures.is_sound(measurement):
-                result.complain(f"{result.path}: its journal's figures of {name} make no sense")
+            if not derive.is_sound(measurement):
+                result.complain(
+                    f"{result.path}: its journal's measurements of {name} make no sense"
+                )
             else:
                 params = {key: str(value) for key, value in measurement.case.params.items()}
                 row_of(measurement.case.suite, name, params).measured = result
     place = track.branch.place
-    readings = track.history.readings.values()
-    for reading in sorted(readings, key=lambda r: place[next(reversed(r.series)).commit]):
-        key, traits = reading.key, reading.traits
+    trends = track.history.trends.values()
+    for trend in sorted(trends, key=lambda r: place[next(reversed(r.series)).commit]):
+        key, traits = trend.key, trend.traits
         op, _, method = key.benchmark.rpartition(".")
         params = _params(key.params, traits)
         if traits.get("kernel_case"):
-            row_of(op, key.case, params).figures[method].append(reading)
+            row_of(op, key.case, params).metrics[method].append(trend)
         else:
-            row_of(op or method, key.name, {"benchmark": method, **params}).figures[""].append(
-                reading
+            row_of(op or method, key.name, {"benchmark": method, **params}).metrics[""].append(
+                trend
             )
     for own in ops.values():
         own.rows = dict(sorted(own.rows.items(), key=_declared_order(own, track)))

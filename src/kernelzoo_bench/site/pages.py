@@ -11,12 +11,15 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..history import markup, units
-from ..history.alarms import Incident
+from ..regression import rules
+from ..regression.history.alarms import Incident
+from ..regression.history.health import NO_RESULTS, STATES, Health
+from ..regression.history.source import Loaded
+from ..report import markup
+from ..schema import units
+from ..store.digests import digest
 from . import names, payload
 from .folder import MARK, SiteError
-from .health import NO_RESULTS, STATES, Health
-from .source import Loaded
 from .views import View
 
 CLASSIC_PAGE = "asv.html"
@@ -90,7 +93,7 @@ def _templates() -> Environment:
 
 
 def _urn(*parts: str) -> str:
-    return uuid.uuid5(uuid.NAMESPACE_URL, names.digest(*parts)).urn
+    return uuid.uuid5(uuid.NAMESPACE_URL, digest(*parts)).urn
 
 
 def _entries(views: list[View]) -> list[tuple[float, View, list[Incident]]]:
@@ -123,8 +126,8 @@ def _badges(overall: Health, views: list[View]) -> dict[str, tuple[str, str, str
             continue
         badges[f"{folder}/health.svg"] = (machine, *of(view.health))
         for family in view.families:
-            if spread := family.standing.over_peer or family.standing.over_eager:
-                rival = "fastest peer" if family.standing.over_peer else "eager"
+            if spread := family.summary.over_peer or family.summary.over_eager:
+                rival = "fastest peer" if family.summary.over_peer else "eager"
                 colour = _GOOD if spread.mean >= 1 else _BADGE_COLOURS["suspected"]
                 text = f"{spread.mean:.2f}× {rival}"
                 path = f"{folder}/speedup-{names.slug(family.name)}.svg"
@@ -137,7 +140,8 @@ def _copy_assets(folder: Path) -> None:
     if not (plotly and plotly.origin):
         raise SiteError("plotly is not installed, and the charts need its script")
     (folder / "assets").mkdir()
-    for file in Path(__file__).with_name("static").iterdir():
+    rule = Path(rules.__file__).with_name("two_points.js")
+    for file in (*Path(__file__).with_name("static").iterdir(), rule):
         (folder / "assets" / file.name).write_text(
             f"/* {MARK} */\n{file.read_text(encoding='utf-8')}", encoding="utf-8"
         )

@@ -8,14 +8,14 @@ from collections import defaultdict
 from statistics import median
 from typing import Any
 
-from ..history import figures
-from ..history.readings import Reading
-from ..history.records import OURS, Measurement
-from ..history.results import Result, SeriesId
-from .ops import FIGURE_TITLES, LATENCY, Op, Row
+from ..regression.trends import Trend
+from ..schema.metrics import DEVICE_TIME, OTHER_TIMES
+from ..schema.records import OURS, Measurement
+from ..store.results import Result, SeriesId
+from .ops import METRIC_TITLES, Op, Row
 from .views import View
 
-_SAMPLES = {LATENCY: figures.latency, "track_host_cost": figures.host_cost}
+_SAMPLES = {m.benchmark: m.samples for m in (DEVICE_TIME, *OTHER_TIMES) if m.samples}
 
 
 def script(key: str, data: object) -> str:
@@ -52,14 +52,14 @@ class OpData:
         }
 
     def _case(self, op: Op, row: Row, results: list[Result]) -> dict[str, Any]:
-        order = [*FIGURE_TITLES, *row.figures]
+        order = [*METRIC_TITLES, *row.metrics]
         case: dict[str, Any] = {
             "name": row.name,
             "label": op.label(row),
             "params": list(row.params.items()),
             "figures": [
-                self._figure(figure, row, results)
-                for figure in sorted(row.figures, key=order.index)
+                self._metric(metric, row, results)
+                for metric in sorted(row.metrics, key=order.index)
             ],
         }
         if row.measured:
@@ -70,31 +70,31 @@ class OpData:
                 case["newest"] = {"commit": self._index[row.measured], **_newest(measurement)}
         return case
 
-    def _figure(self, figure: str, row: Row, results: list[Result]) -> dict[str, Any]:
-        newest = row.figures[figure][-1]
+    def _metric(self, metric: str, row: Row, results: list[Result]) -> dict[str, Any]:
+        newest = row.metrics[metric][-1]
         unit = newest.traits.get("unit", "")
         plain = {"seconds": "Time", "bytes": "Memory"}.get(unit, "Value")
         return {
-            "key": figure or "value",
-            "title": FIGURE_TITLES.get(figure, figure) or plain,
+            "key": metric or "value",
+            "title": METRIC_TITLES.get(metric, metric) or plain,
             "unit": "" if unit == "unit" else unit,
             "sign": newest.sign,
             "derived": newest.derived,
             "threshold": newest.threshold,
-            "versions": [self._version(figure, row, r, results) for r in row.figures[figure]],
+            "versions": [self._version(metric, row, r, results) for r in row.metrics[metric]],
         }
 
     def _version(
-        self, figure: str, row: Row, reading: Reading, results: list[Result]
+        self, metric: str, row: Row, trend: Trend, results: list[Result]
     ) -> dict[str, Any]:
-        series, levels = reading.series, reading.levels
-        at = [number for number, result in enumerate(results) if result in reading.points]
+        series, levels = trend.series, trend.levels
+        at = [number for number, result in enumerate(results) if result in trend.points]
         values = [
             series.get(r) is not None and _short(series[r]) if r in series else None
             for r in results
         ]
         version: dict[str, Any] = {
-            "version": reading.key.version,
+            "version": trend.key.version,
             "values": values,
             "noise": _short(levels.noise),
             "levels": [
@@ -103,23 +103,23 @@ class OpData:
                     levels.edges, levels.edges[1:], levels.values, strict=False
                 )
             ],
-            "steps": self._steps(reading, results),
+            "steps": self._steps(trend, results),
         }
-        if levels.noise is None and figure in _SAMPLES:
+        if levels.noise is None and metric in _SAMPLES:
             quartiles = {n: results[n].journal.cases.get(row.name) for n in at}
             version["quartiles"] = [
                 [n, own[0], own[-1]]
                 for n, m in quartiles.items()
-                if m and OURS in m.timings and (own := _SAMPLES[figure](m))
+                if m and OURS in m.timings and (own := _SAMPLES[metric](m))
             ]
         return version
 
-    def _steps(self, reading: Reading, results: list[Result]) -> list[dict[str, Any]]:
+    def _steps(self, trend: Trend, results: list[Result]) -> list[dict[str, Any]]:
         steps = []
-        for mark, commit in self._marks.get(reading.key, ()):
+        for mark, commit in self._marks.get(trend.key, ()):
             # A bisection can blame a commit that has no point.
             later = range(self._view.track.branch.first_from(commit, results), len(results))
-            if (at := next((n for n in later if results[n] in reading.series), None)) is not None:
+            if (at := next((n for n in later if results[n] in trend.series), None)) is not None:
                 texts = [cause.text for cause in mark.causes]
                 ratio = _short(mark.ratio)
                 steps.append({"at": at, "outcome": mark.outcome, "ratio": ratio, "causes": texts})

@@ -1,8 +1,8 @@
-"""The newest figures of benchmarks that have no journal, such as stock asv's."""
+"""The newest results of benchmarks that have no journal, such as stock asv's."""
 
-from ..history import units
-from ..history.tables import Table
-from .ops import FIGURE_TITLES, Row
+from ..report.tables import Table
+from ..schema import units
+from .ops import METRIC_TITLES, Row
 
 
 def table(title: str, rows: list[Row]) -> Table:
@@ -14,15 +14,15 @@ def table(title: str, rows: list[Row]) -> Table:
 
 def _cells(row: Row) -> dict[str, str]:
     cells = dict(row.params)
-    for figure, readings in row.figures.items():
-        reading = readings[-1]
-        newest = next(reversed(reading.series.values()))
-        text = "failed" if newest is None else _text(newest, reading.traits.get("unit", ""))
-        cells[FIGURE_TITLES.get(figure, figure).lower() or "newest"] = text
-        if not figure:
-            noise = reading.levels.noise
+    for metric, trends in row.metrics.items():
+        trend = trends[-1]
+        newest = next(reversed(trend.series.values()))
+        text = "failed" if newest is None else _text(newest, trend.traits.get("unit", ""))
+        cells[METRIC_TITLES.get(metric, metric).lower() or "newest"] = text
+        if not metric:
+            noise = trend.levels.noise
             cells["noise"] = f"±{noise:.1%}" if noise else ""
-            cells["runs"] = str(len(reading.points))
+            cells["runs"] = str(len(trend.points))
     return cells
 
 

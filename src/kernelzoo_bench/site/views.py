@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import geometric_mean
 
-from ..history import alarms, figures, tables
-from ..history.alarms import Alarm, Incident
-from ..history.records import Measurement
-from ..history.results import Result
-from ..history.tables import Table
-from ..history.traces import Kernel
-from ..history.tracks import Track
+from ..regression.history import alarms
+from ..regression.history.alarms import Alarm, Incident
+from ..regression.history.health import Health, health
+from ..regression.history.source import Source
+from ..regression.history.tracks import Track
+from ..report import tables
+from ..report.tables import Table
+from ..schema.records import Measurement
+from ..schema.timing_warnings import run_warnings
+from ..schema.traces import Kernel
+from ..store.digests import digest
+from ..store.results import Result
 from . import names, plain_tables
-from .health import Health, health
 from .ops import LATENCY, Op, Row, ops_of
-from .source import Source
-from .standing import Standing, newest_measurements, standing
+from .summaries import Summary, newest_measurements, summarise
 
 _RECENT_COMMITS = 10
 
@@ -25,9 +28,9 @@ _RECENT_COMMITS = 10
 class Family:
     name: str
     ops: list[Op]
-    standing: Standing
+    summary: Summary
     results: list[Result]
-    """Those that its newest figures are from, newest first."""
+    """Those that its newest results are from, newest first."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Recent:
     result: Result
     previous: Result | None
     ratio: float | None
-    """The geometric mean, over the op's cases, of its main figure over the one before."""
+    """The geometric mean, over the op's cases, of its main metric over the one before."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,7 @@ class View:
     @cached_property
     def id(self) -> str:
         track = self.track
-        own = names.digest(track.branch.name, track.machine, track.environment)[:6]
+        own = digest(track.branch.name, track.machine, track.environment)[:6]
         return f"{names.slug(track.machine)}-{own}"
 
     @cached_property
@@ -83,7 +86,7 @@ class View:
         for op in self.ops.values():
             members[op.family].append(op)
         return [
-            Family(name, ops, standing(self._own(*ops)), self.newest_results(*ops))
+            Family(name, ops, summarise(self._own(*ops)), self.newest_results(*ops))
             for name, ops in members.items()
         ]
 
@@ -93,24 +96,24 @@ class View:
         run = newest.journal.conditions
         return tables.describe(run) if run else newest.environment
 
-    def doubts(self, op: Op | None = None) -> list[str]:
-        """Return the reasons to distrust the newest run, or the runs of an op's newest figures."""
+    def warnings(self, op: Op | None = None) -> list[str]:
+        """Return the reasons to distrust the newest run, or the runs of an op's newest results."""
         found = []
         for result in self.newest_results(op) if op else [self.track.newest]:
             journal = result.journal
             own = [m for name, m in journal.cases.items() if not op or name in op.rows]
-            found += figures.doubts(journal.conditions, own) if journal.conditions else []
+            found += run_warnings(journal.conditions, own) if journal.conditions else []
         return list(dict.fromkeys(found))
 
-    def standing_of(self, op: Op) -> Standing:
-        return standing(self._own(op))
+    def summary_of(self, op: Op) -> Summary:
+        return summarise(self._own(op))
 
     def newest_results(self, *ops: Op) -> list[Result]:
         found = {_newest(row) for op in ops for row in op.rows.values()}
         return sorted(found, key=lambda result: -self.track.branch.place[result.commit])
 
     def tables(self, op: Op) -> list[tuple[Table, list[str]]]:
-        """Return the newest figures, and the case that each line of a table is of."""
+        """Return the newest results, and the case that each line of a table is of."""
         found = []
         by_axes = defaultdict(list)  # A case that has gained an axis needs other columns.
         for measurement in self._own(op):
@@ -138,7 +141,7 @@ class View:
         own = [result for result in self.track.results.results if result in op.results]
         own = own[-_RECENT_COMMITS - 1 :]
         main = [
-            r for row in op.rows.values() for f in (LATENCY, "") for r in row.figures.get(f, ())
+            r for row in op.rows.values() for f in (LATENCY, "") for r in row.metrics.get(f, ())
         ]
         found = []
         for previous, result in zip([None, *own], own, strict=False):
@@ -169,4 +172,4 @@ def views_of(tracks: list[Track], source: Source) -> list[View]:
 
 
 def _newest(row: Row) -> Result:
-    return row.measured or next(reversed(next(iter(row.figures.values()))[-1].series))
+    return row.measured or next(reversed(next(iter(row.metrics.values()))[-1].series))

@@ -12,8 +12,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..asv.config import PLUGIN
-from ..asv.project import ProjectError, load_project
-from ..revisions import GitError, Repository
+from ..asv.project import load_project
+from ..schema.errors import UserError
+from ..store.git import GitError, Repository
 
 WORKFLOW = ".github/workflows/benchmarks.yml"
 
@@ -31,7 +32,7 @@ _TEMPLATES = Environment(
 _TEMPLATES.filters["quoted"] = shlex.quote
 
 
-class StarterError(Exception):
+class StarterError(UserError):
     pass
 
 
@@ -118,10 +119,7 @@ def write(planned: Plan) -> list[str]:
 
 
 def _workflow_of(root: Path) -> str:
-    try:
-        project = load_project(next(root.glob("asv.conf.json*")))
-    except ProjectError as error:
-        raise StarterError(str(error)) from None
+    project = load_project(next(root.glob("asv.conf.json*")))
     return workflow(project.branch_names[0], project.conf.results_dir, project.conf.html_dir)
 
 

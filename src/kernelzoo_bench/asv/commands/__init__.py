@@ -1,0 +1,1 @@
+"""The wrappers round asv's own commands."""

@@ -1,0 +1,39 @@
+"""`asv find`, looking for a drop where higher is better."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import asv.commands.find
+from asv import util
+
+from .. import storage
+from ..measuring.commit_run import CommitRunner
+from ..patching import replaced, wrap_classmethod
+
+
+def install() -> None:
+    wrap_classmethod(asv.commands.find.Find, "run", _find)
+
+
+def _find(stock: Callable[..., Any], conf: Any, *args: Any, **options: Any) -> Any:
+    def run_benchmarks(benchmarks: Any, env: Any, **run_options: Any) -> Any:
+        results = CommitRunner(conf)(benchmarks, env, **run_options)
+
+        def badness(name: str, params: Any) -> list[float | None]:
+            """The search looks for a rise, among the parameters that were asked for."""
+            sign = -1 if benchmarks[name].get("higher_is_better") else 1
+            selection = benchmarks.benchmark_selection[name]
+            return [
+                None if util.is_na(value) or (selection and i not in selection) else sign * value
+                for i, value in enumerate(results.get_result_value(name, params))
+            ]
+
+        return SimpleNamespace(save=results.save, errcode=results.errcode, get_result_value=badness)
+
+    with (
+        storage.exclusive(conf),
+        storage.discarding(conf, bool(options.get("skip_save"))),
+        replaced(asv.commands.find, "run_benchmarks", run_benchmarks),
+    ):
+        return stock(conf, *args, **options)

@@ -1,0 +1,1 @@
+"""How `asv run` measures one commit."""

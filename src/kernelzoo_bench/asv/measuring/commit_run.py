@@ -1,0 +1,247 @@
+"""One commit in one environment: measure its cases in one worker, then let asv collect them.
+
+Stock asv starts a process for every method and parameter, and each would start CUDA and measure
+again. Here a case is measured once, into the journal, and its `track_` metrics are looked up.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from asv import runner, util
+from asv.console import log
+
+from ...report import tables
+from ...schema.effort import FULL, QUICK
+from ...schema.records import CaseId, Conditions, Measurement, is_cpu
+from ...schema.timing_warnings import run_warnings
+from ...store.journal import Journal
+from ...suite.handover import JOURNAL_VARIABLE
+from ...suite.runner import CaseRunner
+from ..environment import Layered
+from ..patching import replaced
+from .cells import Cell, case_count, narrowed, routine_only, selected_cells
+from .compiling import compile_missing
+from .look_ups import LookingUp, is_look_up, is_waited, samples_of
+from .tracing import add_traces
+
+
+@dataclass(frozen=True)
+class CommitRunner:
+    """Stands in for `asv.runner.run_benchmarks`."""
+
+    conf: Any
+    only_missing: bool = False
+    """Leave alone what this commit already has."""
+    only_routine: bool = False
+
+    def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
+        result_file = results._filename or "no-commit.json"  # An existing environment has none.
+        journal = Journal.beside(Path(self.conf.results_dir, result_file).resolve())
+        known = self._reusable(journal)
+        if self.only_routine:
+            every, benchmarks = case_count(benchmarks), routine_only(benchmarks)
+            if (kept := case_count(benchmarks)) < every:
+                log.info(f"{kept} of {every} cases are routine; `-b .` selects them all.")
+        if self.only_missing:
+            benchmarks = narrowed(benchmarks, lambda cell: not _done(cell, results, known))
+            if not benchmarks:
+                log.info(f"Already measured; `asv run {results.commit_hash[:8]}^!` does it again.")
+                return results
+
+        rounds = options.get("run_rounds") or [1]
+        # Look-ups first: they list a class's cases in the order that it declares them.
+        cells = sorted(selected_cells(benchmarks), key=lambda cell: not is_look_up(cell))
+        if 1 not in rounds:  # An earlier one of several interleaved rounds, which has no look-ups.
+            cells = [cell for cell in cells if not is_look_up(cell)]
+        cases = {str(cell.case): cell for cell in cells if cell.case}
+        missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
+        new_runner = partial(_runner, benchmarks.benchmark_dir, env)
+        if missing:
+            self._save(results)
+            if not is_cpu(results.params["device"]):
+                timed = [(c.case, c.benchmark["timeout"]) for c in missing if c.case]
+                compile_missing(timed, env, Path(self.conf.env_dir), new_runner)
+            waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
+            known |= _measure(missing, waited, new_runner(), env, results, journal, options)
+        problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
+
+        collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
+        self._collect(collect, env, results, journal, known, options)
+        if 1 in rounds and cases:
+            if isinstance(env, Layered) and not options.get("quick"):
+                traced = journal.read().traces.keys() - {str(cell.case) for cell in missing}
+                add_traces(
+                    [
+                        (known[n], c.benchmark["timeout"])
+                        for n, c in cases.items()
+                        if n not in traced
+                    ],
+                    new_runner,
+                    journal,
+                    on_cpu=is_cpu(results.params["device"]),
+                    uses_triton=env.uses_triton,
+                )
+            journal.mark_stored(list(cases))
+        for problem in problems:
+            log.error(f"{problem.case} {tables.progress(problem)}")
+            results.errcode[str(problem.case)] = 1
+        return results
+
+    def _reusable(self, journal: Journal) -> dict[str, Measurement]:
+        contents = journal.read()
+        if contents.unreadable_lines:
+            log.warning(f"Ignoring damaged lines {contents.unreadable_lines} of {journal.path}")
+        return {
+            name: measurement
+            for name, measurement in contents.cases.items()
+            if measurement.status != "failed" and (self.only_missing or name in contents.pending)
+        }
+
+    def _save(self, results: Any) -> None:
+        if results.commit_hash:
+            results.save(self.conf.results_dir)
+
+    def _collect(
+        self,
+        benchmarks: Any,
+        env: Any,
+        results: Any,
+        journal: Journal,
+        known: dict[str, Measurement],
+        options: dict[str, Any],
+    ) -> None:
+        stock_add = results.add_result
+
+        def add_and_save(*args: Any, **kwargs: Any) -> None:
+            stock_add(*args, **kwargs)
+            self._save(results)
+
+        waited = _is_plain(options)
+        options = options | {
+            "record_samples": True,
+            "launch_method": options.get("launch_method") or self.conf.launch_method,
+        }
+        attributes = options.pop("extra_params", None) or {}
+        groups = [(benchmarks, attributes)]
+        if "rounds" in attributes:  # A second look-up would count the same samples twice.
+            groups = [
+                (narrowed(benchmarks, is_look_up), attributes | {"rounds": 1}),
+                (narrowed(benchmarks, lambda cell: not is_look_up(cell)), attributes),
+            ]
+        os.environ[JOURNAL_VARIABLE] = str(journal.path)
+        try:
+            with replaced(results, "add_result", add_and_save):
+                for group, extra in groups:
+                    spawner = partial(LookingUp, group, known, waited, runner.get_spawner)
+                    if group:
+                        with replaced(runner, "get_spawner", spawner):
+                            runner.run_benchmarks(
+                                group, env, results, extra_params=extra, **options
+                            )
+        finally:
+            del os.environ[JOURNAL_VARIABLE]
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    """Whether nothing was asked of `time_call` that only a process of asv's own would do."""
+    return not any(options.get(name) for name in ("quick", "profile", "extra_params"))
+
+
+def _is_of(measurement: Measurement | None, case: CaseId | None) -> bool:
+    return measurement is not None and measurement.case == case
+
+
+def _done(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
+    stored = cell.stored(results)
+    if stored is None or not util.is_nan(stored):
+        return stored is not None
+    # asv stores NaN both for a skip and for a cell that `-b` left out. Only the journal can tell.
+    measurement = known.get(str(cell.case))
+    if measurement is None or measurement.case != cell.case:
+        return False
+    if measurement.status == "ok" and is_look_up(cell):
+        return not samples_of(cell, measurement)
+    return measurement.status == "skipped"
+
+
+def _would_lose(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool:
+    """Running out of memory today does not undo yesterday's result. A wrong result does."""
+    measurement = known.get(str(cell.case))
+    unmeasured = measurement is not None and measurement.status in ("failed", "skipped")
+    return unmeasured and not util.is_na(cell.stored(results))
+
+
+def _runner(benchmark_dir: str, env: Any, variables: Mapping[str, str] | None = None) -> CaseRunner:
+    python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
+    environ = os.environ | env.env_vars | dict(variables or {})
+    if isinstance(env, Layered):
+        environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
+        environ |= env.package_variables
+    package = getattr(env, "package", env._project.replace("-", "_"))
+    return CaseRunner(Path(benchmark_dir), package=package, python=python, environ=environ)
+
+
+def _measure(
+    cells: list[Cell],
+    waited: set[str],
+    runner: CaseRunner,
+    env: Any,
+    results: Any,
+    journal: Journal,
+    options: dict[str, Any],
+) -> dict[str, Measurement]:
+    timeout = (options.get("extra_params") or {}).get("timeout")
+    measured = {}
+    try:
+        with runner as run:
+            conditions = run.start()
+            _check_worker(conditions, env, results)
+            journal.add_run(conditions)
+            log.info(tables.describe(conditions))
+            early_warnings = run_warnings(conditions, [])
+            for warning in early_warnings:
+                log.warning(warning)
+            for number, cell in enumerate(cells, 1):
+                assert cell.case
+                log.info(f"Measuring {number}/{len(cells)} {cell.case} ")
+                measurement = run.measure(
+                    cell.case,
+                    timeout_seconds=timeout or cell.benchmark["timeout"],
+                    effort=QUICK if options.get("quick") else FULL,
+                    waited=str(cell.case) in waited,
+                )
+                journal.add_case(measurement)
+                measured[str(cell.case)] = measurement
+                log.add(tables.progress(measurement))
+                if options.get("show_stderr") and run.output:
+                    log.error(run.output)
+    except KeyboardInterrupt:
+        raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
+    absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
+    for peer, why in absent.items():
+        log.info(f"Peer {peer} skipped: {why}")
+    for warning in run_warnings(conditions, list(measured.values())):
+        if warning not in early_warnings:
+            log.warning(warning)
+    return measured
+
+
+def _check_worker(conditions: Conditions, env: Any, results: Any) -> None:
+    """Results are stored under a commit and a device, so prove that the worker has both."""
+    if conditions.device != results.params["device"]:
+        raise util.UserError(
+            f"{env.name} would measure on {conditions.device}, but this machine's results are of "
+            f"{results.params['device']}. Check that the environment's torch can use that device."
+        )
+    if isinstance(env, Layered):
+        if conditions.package_digest != env.package_digest:
+            raise util.UserError(
+                f"`import {env.package}` in {env.name} does not load the code of commit "
+                f"{results.commit_hash[:8]}. Look for something that edits sys.path, such as a "
+                "benchmark module or ASV_PYTHONPATH."
+            )
+        log.info(f"Verified: {env.package} is commit {results.commit_hash[:8]}'s")

@@ -1,1 +1,0 @@
-"""Stored measurements and the figures derived from them. Needs no torch."""

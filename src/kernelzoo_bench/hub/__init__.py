@@ -1,1 +1,0 @@
-"""Hugging Face `kernels`: writing a build for it, and loading modules through it."""

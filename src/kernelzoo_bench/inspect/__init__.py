@@ -1,0 +1,1 @@
+"""What a call runs: machine code, profiles, and compiling without a GPU."""

@@ -1,0 +1,62 @@
+"""Call a case's implementations once, so that their compilers fill the caches on disk."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ..case import Case, Draw, Function
+from ..measure.rotating_buffers import RotatingBuffers
+from ..measure.workloads import why_not
+from ..workload import SetUp, Workload
+
+
+def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None:
+    """A peer raises only if it runs out of memory. Its other faults show when it is measured."""
+    from .machine_code import (
+        disassembling,  # Imports Triton, which most workers on a CPU do without.
+    )
+
+    _keep_no_tuning()
+    call: Callable[[Any], None]
+    if isinstance(case, Case):
+        call = partial(_call, case, RotatingBuffers(case.inputs(Draw(device)), 1))
+    elif why_not(case, device):
+        return
+    else:
+        call = partial(_step, case.build(Draw(device)))
+    with disassembling():
+        call(case.ours)
+    for load in case.peers.values() if peers else ():
+        try:
+            call(load())
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            continue
+
+
+def _call(case: Case, buffers: RotatingBuffers, function: Function) -> None:
+    buffers.restore()
+    case.runner(function)(*buffers.sets[0])
+
+
+def _step(state: Any, set_up: SetUp) -> None:
+    with set_up(state) as step:
+        step()
+
+
+@cache
+def _keep_no_tuning() -> None:
+    """The card is shared here, so an autotuner's choice must not outlive this process."""
+    from torch._inductor.runtime.autotune_cache import AutotuneCache
+    from triton.runtime.autotuner import Autotuner
+
+    Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
+
+    # Inductor pickles this method by name into its cache, for other processes to look up.
+    def save(*arguments: object, **options: object) -> None:
+        pass
+
+    AutotuneCache.save = save  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""Did it get worse, at which commit, and why?"""

@@ -1,0 +1,62 @@
+"""Checks between any two versions of one project, on one selection of its benchmarks."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...schema import units
+from ...schema.records import CaseId
+from ...suite.policy import Policy
+from ...suite.project import Project
+from ...suite.sides import WorkerConfig, copy_side
+from .pool import CheckPool
+from .result import CheckResult
+from .sampling import check
+
+
+@dataclass(frozen=True)
+class Checker:
+    project: Project
+    policy: Policy
+    benchmark_dir: Path
+    timeout_seconds: Mapping[str, float]
+    any_size: bool
+    say: Callable[[str], None]
+    say_output: Callable[[str], None]
+
+    def __call__(self, base: str, head: str | None, cases: Sequence[CaseId]) -> CheckResult:
+        """A `head` of None stands for the working tree."""
+        project = self.project
+        with tempfile.TemporaryDirectory(prefix="kernelzoo-check-") as scratch:
+            old, new = (
+                WorkerConfig(
+                    copy_side(project.repository, project.package_dirs, revision, Path(scratch)),
+                    self.benchmark_dir.resolve(),
+                    self.any_size,
+                )
+                for revision in (base, head)
+            )
+            self.say(f"Comparing {new.side.version} with {old.side.version}")
+            policy, notes = self._policy_after(old.side.version.commit or base)
+            if old.side.digest == new.side.digest:
+                notes.append(f"Both sides have the same {project.package} package.")
+            pool = CheckPool((old, new), self.timeout_seconds, self.say, self.say_output)
+            checked = check(pool, cases, policy, self.say)
+        return CheckResult(
+            old.side.version,
+            new.side.version,
+            checked.conditions,
+            policy,
+            checked.comparisons,
+            checked.pairs,
+            notes,
+        )
+
+    def _policy_after(self, base: str) -> tuple[Policy, list[str]]:
+        """An acceptance that base has already was for an earlier change, and excuses no other."""
+        spent = self.project.accepted_at(base)
+        fresh = tuple(entry for entry in self.policy.accept if entry not in spent)
+        stale = units.counted(len(self.policy.accept) - len(fresh), "acceptance")
+        note = f"Ignored: {stale} that base's config has already, and that can be removed."
+        return replace(self.policy, accept=fresh), [note] if fresh != self.policy.accept else []

@@ -1,0 +1,1 @@
+"""What a stored history has to report: tracks, alarms, waivers and health."""

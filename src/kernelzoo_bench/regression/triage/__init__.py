@@ -1,0 +1,1 @@
+"""Measure suspected regressions again, and find the commits that brought them."""

@@ -1,0 +1,1 @@
+"""Statistics that stand alone: paired tests and change points."""

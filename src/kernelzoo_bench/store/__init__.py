@@ -1,0 +1,1 @@
+"""What lies on disk: asv results, journals, git and checkpoints."""

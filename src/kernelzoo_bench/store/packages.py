@@ -1,0 +1,38 @@
+"""Facts about a package's source files."""
+
+import hashlib
+import importlib.util
+from pathlib import Path
+
+
+def folder_digest(folder: Path, without: str = "") -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if path.is_file() and "__pycache__" not in name.parts and str(name) != without:
+            digest.update(f"{name}\0{path.stat().st_size}\0".encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def package_digest(package: str) -> str | None:
+    """Hash the files that `import package` loads in this process."""
+    spec = importlib.util.find_spec(package)
+    folders = list(spec.submodule_search_locations or []) if spec else []
+    return folder_digest(Path(folders[0])) if folders else None
+
+
+def uses_triton(package: Path) -> bool:
+    """A package that never names Triton has no kernels to compile ahead."""
+    return _mentions(package, b"triton")
+
+
+def own_extensions(package: Path, folder: Path) -> dict[str, str]:
+    """Return the variables that make a package build its C++ and CUDA in `folder`.
+
+    torch knows a build by its name alone, so two commits would otherwise load one binary.
+    """
+    return {"TORCH_EXTENSIONS_DIR": str(folder)} if _mentions(package, b"cpp_extension") else {}
+
+
+def _mentions(package: Path, word: bytes) -> bool:
+    return any(word in file.read_bytes() for file in package.rglob("*.py"))

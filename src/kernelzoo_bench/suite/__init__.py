@@ -1,0 +1,1 @@
+"""A project's benchmarks: declaring, finding, selecting and running them."""

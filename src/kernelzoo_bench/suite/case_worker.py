@@ -1,0 +1,128 @@
+"""The role of the worker that holds the GPU for `asv run` and `kernelzoo bench`."""
+
+import gc
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..case import Case, Unavailable
+from ..inspect.precompile import precompile
+from ..measure import harness, process, workloads
+from ..measure.waiting import waited_samples
+from ..schema.effort import Effort
+from ..schema.errors import UserError
+from ..schema.gpu import Gpu
+from ..schema.records import CaseId, Conditions, Measurement
+from ..schema.traces import Trace
+from ..workers.child import report_progress
+from ..workers.failures import summary
+from . import hub
+from .discovery import declare, load_suites, runnable_case
+from .runner import Record
+
+if TYPE_CHECKING:
+    from ..inspect.tracer import Compiler, Tracer
+
+
+class CaseWorker:
+    """A case that raises costs only itself. The process goes on while its GPU is `usable`."""
+
+    def __init__(self, benchmark_dir: Path, package: str, build: str | None) -> None:
+        self._suites = load_suites(benchmark_dir)
+        try:
+            # `kernels` names a build's module after its id, which tells one build from another.
+            built = {"build": hub.substitute(package, build).__name__} if build else {}
+        except Unavailable as error:
+            raise UserError(str(error)) from None
+        self._device, self._card, conditions = process.start(package)
+        self._conditions = replace(conditions, versions=conditions.versions | built)
+        self.usable = True
+        gc.freeze()  # The collections after each case and at exit need not visit what is imported.
+
+    def describe(self) -> Conditions:
+        return self._conditions
+
+    def measure(self, case_id: CaseId, *options: Any) -> Measurement:
+        return self._guarded(Measurement, self._measure, case_id, *options)
+
+    def trace(self, case_id: CaseId) -> Trace:
+        return self._guarded(Trace, self._trace, case_id)
+
+    def precompile(self, case_id: CaseId, peers: bool) -> Measurement:
+        """The result is "failed" or "skipped". A worker that has done this must not measure."""
+        return self._guarded(Measurement, self._precompile, case_id, peers)
+
+    def _guarded(
+        self, kind: type[Record], work: Callable[..., Record], case_id: CaseId, *options: Any
+    ) -> Record:
+        try:
+            record = work(case_id, *options)
+        except Exception as error:
+            traceback.print_exc()
+            record = kind(case_id, "failed", summary(error))
+        self.usable = process.clean_up(self._device)
+        return record
+
+    def _measure(
+        self,
+        case_id: CaseId,
+        effort: Effort,
+        any_size: bool,
+        without: dict[str, str],
+        hub_peers: list[str],
+        waited: bool,
+    ) -> Measurement:
+        try:
+            case = runnable_case(self._suites[case_id.suite], case_id, self._device, any_size)
+        except Unavailable as error:
+            return Measurement(case_id, "skipped", str(error))
+        measure: Callable[..., Measurement] = workloads.measure
+        if isinstance(case, Case):
+            case, measure = hub.with_hub_peers(case, hub_peers), harness.measure
+        with _nvtx_range(str(case_id), self._device):
+            result = measure(
+                case_id,
+                case,
+                self._device,
+                effort=effort,
+                without=without,
+                announce=lambda stage: report_progress((stage, stage in case.peers)),
+            )
+        if waited and result.status == "ok":
+            report_progress(("time_call", False))
+            result = replace(result, waited_seconds=harness.short(waited_samples(case)))
+        if self._card and result.status == "ok":
+            result = replace(result, card=self._card.state(own_processes=1))
+        return result
+
+    def _trace(self, case_id: CaseId) -> Trace:
+        return _tracer(self._device).trace(
+            case_id, partial(declare, self._suites[case_id.suite], case_id)
+        )
+
+    def _precompile(self, case_id: CaseId, peers: bool) -> Measurement:
+        with suppress(Unavailable):
+            case = runnable_case(self._suites[case_id.suite], case_id, self._device, any_size=False)
+            precompile(case, self._device, peers)
+        return Measurement(case_id, "skipped")
+
+
+@cache
+def _tracer(device: torch.device) -> "Tracer | Compiler":
+    from ..inspect.tracer import (  # Imports Triton, which most runs on a CPU do without.
+        Compiler,
+        Tracer,
+    )
+
+    return Tracer(device) if device.type == "cuda" else Compiler(Gpu())
+
+
+def _nvtx_range(name: str, device: torch.device) -> Any:
+    # torch treats the name as a format string.
+    return torch.cuda.nvtx.range("{}", name) if device.type == "cuda" else nullcontext()

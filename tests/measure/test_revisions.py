@@ -1,0 +1,99 @@
+"""A reminder for whoever changes a timer or a case: decide whether its history still holds.
+
+asv compares results only within one benchmark version, and ours are explicit. If the change alters
+what is measured, raise HARNESS_REVISION or the class's `revision`. A new parameter axis always
+needs that; a new value on an axis does not. Either way, then record the new fingerprint here.
+"""
+
+import ast
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelzoo_bench.suite.discovery import load_suites
+
+ROOT = Path(__file__).parents[2]
+REVIEWED = {
+    "benchmarks/bench_fp8.py": "2af94590",
+    "benchmarks/bench_llama.py": "31d4ab38",
+    "benchmarks/bench_loss.py": "42ee839e",
+    "benchmarks/bench_mlp.py": "2b7cb326",
+    "benchmarks/bench_moe.py": "661b3646",
+    "benchmarks/bench_norm.py": "a315c32c",
+    "benchmarks/bench_optim.py": "71933254",
+    "benchmarks/bench_rope.py": "371f41a2",
+    "benchmarks/fine_tuning.py": "b6296b21",
+    "benchmarks/fp8_peers.py": "45ee662e",
+    "benchmarks/hub_peers.py": "dcf60a70",
+    "benchmarks/llama_peers.py": "a25b6057",
+    "benchmarks/moe_peers.py": "ee7d1be0",
+    "benchmarks/peers.py": "a5ee2308",
+    "benchmarks/references/fp8.py": "bfab87bf",
+    "benchmarks/references/loss.py": "972c0b5a",
+    "benchmarks/references/mlp.py": "e0a2e4db",
+    "benchmarks/references/moe.py": "19e6de4b",
+    "benchmarks/references/norm.py": "9f40aabe",
+    "benchmarks/references/rotary.py": "bbfd37cc",
+    "src/kernelzoo_bench/case.py": "b2293e52",
+    "src/kernelzoo_bench/measure/accuracy.py": "2ca8eaff",
+    "src/kernelzoo_bench/measure/ceilings.py": "12872c92",
+    "src/kernelzoo_bench/measure/harness.py": "98a7a19d",
+    "src/kernelzoo_bench/measure/memory.py": "10294f5d",
+    "src/kernelzoo_bench/measure/process.py": "d1e9b2fc",
+    "src/kernelzoo_bench/measure/rotating_buffers.py": "e959de30",
+    "src/kernelzoo_bench/measure/sampler.py": "957c9856",
+    "src/kernelzoo_bench/measure/timers.py": "235a8689",
+    "src/kernelzoo_bench/measure/waiting.py": "0a0cf842",
+    "src/kernelzoo_bench/measure/workloads.py": "c690db2a",
+    "src/kernelzoo_bench/schema/effort.py": "bd4ff42b",
+    "src/kernelzoo_bench/workload.py": "c87745ea",
+}
+NO_TIMERS = ("__init__", "card", "host", "triton_cache")
+"""Every other file of `measure/` counts, so that a new timer cannot be missed."""
+
+
+def fingerprint(source):
+    """Hash the code, but not its comments, docstrings, messages or layout."""
+
+    def parts(node):
+        docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        if not (docstring or isinstance(node, ast.JoinedStr)):
+            yield type(node).__name__
+            yield from (v for _, v in ast.iter_fields(node) if isinstance(v, str | int | float))
+            for child in ast.iter_child_nodes(node):
+                yield from parts(child)
+
+    return hashlib.sha256(repr(list(parts(ast.parse(source)))).encode()).hexdigest()[:8]
+
+
+def watched():
+    tracker = ROOT / "src/kernelzoo_bench"
+    timers = [path for path in tracker.glob("measure/*.py") if path.stem not in NO_TIMERS]
+    timers += [tracker / name for name in ("case.py", "workload.py", "schema/effort.py")]
+    cases = [path for path in ROOT.glob("benchmarks/**/*.py") if path.name != "__init__.py"]
+    return sorted(str(p.relative_to(ROOT)) for p in [*timers, *cases])
+
+
+@pytest.mark.parametrize("name", watched())
+def test_a_change_has_been_reviewed(name):
+    assert fingerprint((ROOT / name).read_text()) == REVIEWED.get(name), __doc__
+
+
+def test_only_code_changes_a_fingerprint():
+    assert fingerprint("n = 21") == fingerprint('"""Rounds."""\nn = (21)  # Odd.')
+    assert fingerprint("n = 21") != fingerprint("n = 11")
+
+
+def test_cases_are_declared_without_looking_at_the_machine(monkeypatch):
+    """benchmarks.json is shared by all machines, and each run overwrites it."""
+
+    def forbidden(*arguments):
+        raise AssertionError("a benchmark module asked about the GPU as it was imported")
+
+    for name in ("is_available", "device_count", "get_device_properties"):
+        monkeypatch.setattr(f"torch.cuda.{name}", forbidden)
+    for name in [name for name in sys.modules if name.startswith("benchmarks.bench_")]:
+        monkeypatch.delitem(sys.modules, name)
+    assert load_suites(ROOT / "benchmarks")

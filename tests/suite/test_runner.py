@@ -1,0 +1,113 @@
+"""One case's crash, hang or fault does not take the others with it."""
+
+import os
+from textwrap import dedent
+
+import pytest
+import torch
+
+from kernelzoo_bench.schema.effort import QUICK
+from kernelzoo_bench.schema.records import CaseId
+from kernelzoo_bench.schema.timing_warnings import run_warnings
+from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_job
+from kernelzoo_bench.suite.runner import CaseRunner
+from kernelzoo_bench.workers.worker import WorkerError
+
+TROUBLE = """
+    import os, signal, time, torch
+    from kernelzoo_bench.asv.benchmark import KernelBenchmark
+    from kernelzoo_bench.case import Case
+
+    OPS = {
+        "fine": lambda x: print("chatter") or x + x,
+        "crash": lambda x: os.kill(os.getpid(), signal.SIGSEGV),
+        "hang": lambda x: time.sleep(600),
+        "memory": lambda x: x.new_empty(1 << 48),
+        "fault": lambda x: x[torch.full((1,), 10**9, device=x.device)],
+        "waits": lambda x: x * (2 + 0 * x[0].item()),
+    }
+
+    class Trouble(KernelBenchmark):
+        def case(self, ours, peer):
+            return Case(
+                inputs=lambda draw: [draw.normal(8, dtype=torch.float32)],
+                ours=OPS[ours],
+                reference=lambda x: x * 2,
+                peers={"rival": lambda: OPS[peer]},
+                bytes_moved=1 << 24,
+                flops={"float": 2.5e3, "text": "8"}.get(peer, 0),
+            )
+"""
+
+
+@pytest.fixture
+def runner(tmp_path):
+    (tmp_path / "__init__.py").write_text(dedent(TROUBLE))
+    with CaseRunner(tmp_path) as runner:
+        yield runner
+
+
+def measure(runner, ours, peer="fine", timeout_seconds=120):
+    case = CaseId("Trouble", {"ours": ours, "peer": peer}, "1")
+    return runner.measure(case, timeout_seconds=timeout_seconds, effort=QUICK)
+
+
+@pytest.mark.parametrize(
+    ("ours", "reason"),
+    [
+        ("crash", "Segmentation fault"),
+        ("hang", "no result within 2 s"),
+        ("memory", "memory"),
+        pytest.param("fault", "device-side assert", marks=pytest.mark.gpu),
+        pytest.param("waits", "captur", marks=pytest.mark.gpu),
+    ],
+)
+def test_trouble_stays_in_its_case(runner, ours, reason):
+    troubled = measure(runner, ours, timeout_seconds=2 if ours == "hang" else 120)
+    assert troubled.status == "failed"
+    assert reason in troubled.reason
+    assert measure(runner, "fine").status == "ok"
+    assert "chatter" in runner.output
+
+
+def test_a_count_may_be_any_number(runner):
+    assert measure(runner, "fine", "float").flops == 2500
+    assert "flops is '8'; expected a number" in measure(runner, "fine", "text").reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("peer", ["crash", "fault", "waits"])
+def test_a_peer_that_brings_the_worker_down_costs_only_itself(runner, peer):
+    measurement = measure(runner, "fine", peer)
+    assert (measurement.status, list(measurement.absent_peers)) == ("ok", ["rival"])
+
+
+@pytest.mark.gpu
+def test_the_card_and_its_other_users_are_recorded(runner):
+    torch.zeros(1, device="cuda")
+    conditions = runner.start()
+    assert conditions.device == torch.cuda.get_device_name()
+    assert conditions.driver
+    assert "The card is busy" in run_warnings(conditions, [])[0]
+    assert measure(runner, "fine").card.sm_clock_mhz > 0
+
+
+def test_benchmarks_that_do_not_import_are_reported(tmp_path):
+    (tmp_path / "__init__.py").write_text("raise SystemError('planted')")
+    with pytest.raises(WorkerError, match="SystemError: planted"), CaseRunner(tmp_path) as broken:
+        broken.start()
+
+
+def test_precompiling_calls_each_case_and_outlives_those_that_fail(runner, tmp_path):
+    cases = [CaseId("Trouble", {"ours": ours, "peer": "fine"}, "1") for ours in ("crash", "fine")]
+    lines = []
+    precompile_cases(
+        [precompile_job(case, 120) for case in cases],
+        lambda variables: CaseRunner(tmp_path, environ=os.environ | variables),
+        workers=1,
+        report=lines.append,
+    )
+    outcomes = dict(line.split(") ", 1) for line in lines)
+    crashed, fine = (outcomes[str(case)[:-1]] for case in cases)
+    assert crashed.startswith("not compiled") and "Segmentation fault" in crashed
+    assert fine.startswith("compiled")
