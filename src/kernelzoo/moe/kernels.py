@@ -2,6 +2,9 @@
 
 Weights are the GEMMs' left operand. On Hopper that one must have 64 rows, and an expert may
 have only one token. `formulas` explains slots, rows and the table.
+
+On one token, none of these gains over 1.5%: prefetching the likely weights before the wait, letting
+the next kernel start earlier, or fewer stages.
 """
 
 import triton

@@ -20,7 +20,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     """Rotate queries and keys as Llama does, pairing each half of a head with the other.
 
     q and k are [batch, heads, positions, width], and may differ in heads. cos and sin are
-    [batch or 1, positions, width]. Each result has the dtype that its product with cos would.
+    [batch or 1, positions, width]. Each result has its input's dtype, promoted with that of cos.
     """
     try:
         trains_tables = cos.requires_grad or sin.requires_grad

@@ -7,6 +7,10 @@ two CTAs of a cluster take the same tokens and neighbouring channels, and multic
 
 These kernels do not let the next one start early. Its CTAs would go to whichever SM ends first,
 away from the neighbours whose loads of the same weights the hardware merges.
+
+These are no faster: prefetching weights into L2, starting each tile at another K, and a rolled
+epilogue. Larger clusters fit badly on an H100: 39 of three CTAs, or 30 of four, which gain 3% on
+one size.
 """
 
 from ...runtime.gluon import gl, jit

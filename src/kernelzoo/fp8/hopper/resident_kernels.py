@@ -1,6 +1,6 @@
 """Gluon kernels of the FP8 feed-forward block on sm_90, for sizes where latency is all that counts.
 
-`resident` has their GEMM, and explains its FOLD, CLUSTER and STEPS.
+`resident_gemm` has their GEMM, and explains its FOLD, CLUSTER and STEPS.
 """
 
 from ...runtime.gluon import gl, jit, keep_allocated, spare_memory

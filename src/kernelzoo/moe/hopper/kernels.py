@@ -3,6 +3,11 @@
 A CTA stays on its SM, and takes tiles from an atomic counter until none is left. That balances the
 load, since an expert's last tile is quicker than the rest. It splits into one `producer` warp group
 and two `consumer` warp groups.
+
+These are at most 1.5% faster: both projections in one launch; the weighted sum inside the down
+projection; a static schedule; narrower tiles; TMA for rows that need no gather; prefetching the
+down weights; L2 eviction priorities; discarding rows once they are summed. So is serving half of
+the weights from L2, which bounds what cluster multicast could gain.
 """
 
 from ...runtime.gluon import barrier, gl, hopper, jit, reshaped

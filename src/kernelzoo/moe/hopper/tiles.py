@@ -12,7 +12,10 @@ class Persistent:
     """The tile of the Gluon kernels. Each warp group has 64 rows, and a step is 128 bytes deep."""
 
     paired: bool
-    """Whether each even step also asks L2 for the weights of the next."""
+    """Whether each even step also asks L2 for the weights of the next.
+
+    A TMA descriptor that promotes reads to 256 bytes is 1 to 2% faster, but Triton fixes it at 128.
+    """
     staggered: bool = False
     """Whether the second group starts an FP8 tile a step late, so that their epilogues take turns.
 
