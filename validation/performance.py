@@ -16,7 +16,7 @@ from kernelzoo_bench.schema.units import significant
 from kernelzoo_bench.site.ops import Op
 from kernelzoo_bench.site.views import View, views_of
 
-from .targets import TARGETS, Target, lead, rival
+from .targets import TARGETS, Target, fastest_peer, lead
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
@@ -116,7 +116,7 @@ def _against(target: Target, view: View) -> str:
 def _behind(view: View) -> str:
     """Set-ups that have no peers only explain the one that has."""
     rows = [
-        [f"`{name.partition('.')[2]}`", escape(rival(m)), f"{lead(m):.2f}×"]
+        [f"`{name.partition('.')[2]}`", escape(fastest_peer(m)), f"{lead(m):.2f}×"]
         for name, m in sorted(view.measurements.items())
         if m.status == "ok" and derive.peers(m) and round(lead(m), 2) < 1
     ]
@@ -155,11 +155,11 @@ def _columns(
         return significant(median(own.latency_seconds) * scale) if own else ""
 
     def peaks(m: Measurement) -> str:
-        sizes = [m.timings[name].peak_bytes / 2**20 for name in (OURS, rival(m))]
+        sizes = [m.timings[name].peak_bytes / 2**20 for name in (OURS, fastest_peer(m))]
         return " / ".join(significant(size) if size >= 1 else f"{size:.2f}" for size in sizes)
 
     def hosts(m: Measurement) -> str:
-        samples = [m.timings[name].host_seconds for name in (OURS, rival(m))]
+        samples = [m.timings[name].host_seconds for name in (OURS, fastest_peer(m))]
         return " / ".join(significant(median(own) * 1e6) for own in samples if own)
 
     peers = dict.fromkeys(peer for m in timed for peer in derive.peers(m))

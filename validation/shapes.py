@@ -95,10 +95,10 @@ def judge_speed(measurement: Measurement) -> tuple[bool, str]:
     if measurement.status != "ok":
         return False, f"{measurement.status}: {measurement.reason}"
     others = [EAGER, *derive.peers(measurement)]
-    lead, rival = min((median(derive.speedup(measurement, name)), name) for name in others)
+    lead, peer = min((median(derive.speedup(measurement, name)), name) for name in others)
     absent = "".join(f"; no {name} ({why})" for name, why in measurement.absent_peers.items())
     microseconds = 1e6 * median(derive.latency(measurement))
-    return lead >= _LEAST_LEAD, f"{microseconds:.1f} µs, {lead:.2f}× {rival}{absent}"
+    return lead >= _LEAST_LEAD, f"{microseconds:.1f} µs, {lead:.2f}× {peer}{absent}"
 
 
 def judge_code(trace: Trace) -> tuple[bool, str]:

@@ -11,14 +11,14 @@ from kernelzoo_bench.schema.records import EAGER, OURS, Measurement
 Cases = Mapping[str, Measurement]
 
 
-def rival(measurement: Measurement) -> str:
+def fastest_peer(measurement: Measurement) -> str:
     """Name the fastest of the others, which can be eager PyTorch."""
     others = [name for name in measurement.timings if name != OURS]
     return min(others, key=lambda name: median(measurement.timings[name].latency_seconds))
 
 
 def lead(measurement: Measurement) -> float:
-    return median(derive.speedup(measurement, rival(measurement)))
+    return median(derive.speedup(measurement, fastest_peer(measurement)))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ _BF16 = Metric("Over our bf16", _over_bf16)
 _HOST = Metric(
     "Host cost over `Tensor.add_`", lambda m, _: median(derive.native_calls(m)), "×", True
 )
-_MEMORY = Metric("Of that peer's memory", lambda m, _: _memory(m, rival(_contested(m))), "×", True)
+_MEMORY = Metric(
+    "Of that peer's memory", lambda m, _: _memory(m, fastest_peer(_contested(m))), "×", True
+)
 _COMPILE_MEMORY = Metric("Of its memory", lambda m, _: _memory(m, "compile"), "×", True)
 _EXTRA = Metric("Peak, in place", lambda m, _: m.timings[OURS].peak_bytes / 2**20, " MiB", True)
 

@@ -70,22 +70,24 @@ def fp8_ffn_residual(
     return (projected(h, down_weight, down_alpha, down_bias) + residual).to(residual.dtype)
 
 
-def _scale(largest: Tensor) -> Tensor:
+def _scale(amax: Tensor) -> Tensor:
     # Over a tensor, since on a GPU torch would multiply by a number's reciprocal.
-    scale = largest / torch.full_like(largest, LARGEST)
-    return torch.where(largest == 0, 1, scale.clamp(min=torch.finfo(torch.float32).tiny))
+    scale = amax / torch.full_like(amax, LARGEST)
+    return torch.where(amax == 0, 1, scale.clamp(min=torch.finfo(torch.float32).tiny))
 
 
 def quantize_fp8(
     x: Tensor, *, granularity: str | Sequence[int] = "tensor"
 ) -> tuple[Tensor, Tensor]:
     x = _wide(x)
-    sizes = x.abs().nan_to_num(0, 0)
+    magnitudes = x.abs().nan_to_num(0, 0)
     if isinstance(granularity, str):
-        scale = _scale(sizes.amax(-1, keepdim=True) if granularity == "row" else sizes.max())
+        scale = _scale(
+            magnitudes.amax(-1, keepdim=True) if granularity == "row" else magnitudes.max()
+        )
         return quantized(x / scale), scale
     (height, width), (rows, columns) = granularity, x.shape[-2:]
-    sizes = pad(sizes, (0, -columns % width, 0, -rows % height))
-    scale = _scale(sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-3, -1)))
+    magnitudes = pad(magnitudes, (0, -columns % width, 0, -rows % height))
+    scale = _scale(magnitudes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-3, -1)))
     each = scale.repeat_interleave(height, -2).repeat_interleave(width, -1)
     return quantized(x / each[..., :rows, :columns]), scale

@@ -76,9 +76,9 @@ class Case:
     reference: Function
     """Plain PyTorch. On the inputs it is the eager baseline; on fp64 copies it is the truth."""
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
-    """Functions that load each rival, so that a missing one costs only itself."""
+    """Functions that load each peer, so that a missing one costs only itself."""
     hub_peer: Callable[[ModuleType], Function] | None = None
-    """Makes a rival of a module from Hugging Face `kernels`, when a command names one."""
+    """Makes a peer of a module from Hugging Face `kernels`, when a command names one."""
     bytes_moved: int
     """The least device memory traffic: each input read once and each output written once."""
     flops: int = 0

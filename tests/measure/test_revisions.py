@@ -30,7 +30,7 @@ REVIEWED = {
     "benchmarks/llama_peers.py": "a25b6057",
     "benchmarks/moe_peers.py": "ee7d1be0",
     "benchmarks/peers.py": "a5ee2308",
-    "benchmarks/references/fp8.py": "bfab87bf",
+    "benchmarks/references/fp8.py": "20010e8f",
     "benchmarks/references/loss.py": "972c0b5a",
     "benchmarks/references/mlp.py": "e0a2e4db",
     "benchmarks/references/moe.py": "19e6de4b",

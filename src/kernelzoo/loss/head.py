@@ -182,10 +182,10 @@ def _input_gradient(grad_logits: Tensor, weight: Tensor, labels: Tensor, within:
     # The label's term is by far the largest. Inside the sum it would make every later addition
     # round at its size.
     columns = _columns(labels, len(weight))[:, None]
-    largest = grad_logits.gather(1, columns)
+    label_terms = grad_logits.gather(1, columns)
     others = gemm(grad_logits.scatter_(1, columns, 0), weight)
-    grad_logits.scatter_(1, columns, largest)
-    return others.addcmul_(largest, weight[columns[:, 0]])
+    grad_logits.scatter_(1, columns, label_terms)
+    return others.addcmul_(label_terms, weight[columns[:, 0]])
 
 
 def row_stride(classes: int) -> int:

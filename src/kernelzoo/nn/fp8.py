@@ -10,7 +10,7 @@ from ..fp8.ops import fp8_ffn_residual
 from ..fp8.quantize_ops import quantize_fp8
 from ..runtime import checks
 
-# Activations may be this many times the largest in the calibration batch before they saturate.
+# Activations may be this many times the amax of the calibration batch before they saturate.
 # That costs no precision until values fall below the normal range, which spans 2**15.
 _HEADROOM = 16
 

@@ -9,7 +9,7 @@ from ..tiles import Load, program_count
 
 @dataclass(frozen=True)
 class Persistent:
-    """The tile of the Gluon kernels. Each warp group has 64 rows, and a step is 128 bytes deep."""
+    """Each warp group has 64 rows of the tile, and a step covers 128 bytes of K."""
 
     paired: bool
     """Whether each even step also asks L2 for the weights of the next.

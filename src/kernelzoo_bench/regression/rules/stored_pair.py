@@ -40,7 +40,7 @@ class Rule:
     """No smaller change counts, whatever the user asks for."""
     control: str | None
     """The benchmark that gives this metric without the host's speed, the measured ceiling or a
-    rival. If that held still, it was not the package that changed."""
+    peer. If that held still, it was not the package that changed."""
 
     @classmethod
     def of(cls, name: str, benchmarks: Mapping[str, dict[str, Any]], *, on_cpu: bool) -> Self:
