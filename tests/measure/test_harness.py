@@ -227,7 +227,7 @@ def test_only_those_that_wait_are_timed_in_a_loop():
         "waits",
     ]
     assert "Timed in a loop, since they wait for the GPU: eager, waits" in str(
-        tables([measurement])
+        tables.tables([measurement])
     )
 
 

@@ -73,7 +73,7 @@ def plan(
 def _input_gradient(
     device: Device, x: Tensor, rows: int, sizes: dict[str, int]
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    hidden, (block, k) = x.shape[-1], tiles.SHORT_GRADIENT
+    hidden, (block, k) = x.shape[-1], tiles.short_gradient(device)
     split_k, blocks = tiles.short_split_k(device, hidden), ceil_div(hidden, block)
     new_partials = dispatch.empty((rows, split_k, hidden), torch.float32, x.device)
     new_gradient = dispatch.empty(tuple(x.shape), x.dtype, x.device)

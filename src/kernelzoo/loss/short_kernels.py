@@ -57,10 +57,7 @@ def head_input_shares(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Split-K over the classes:
-
-    a program computes one partial sum of BLOCK columns of x's gradient.
-    """
+    """Split-K over the classes: one partial sum of BLOCK columns of x's gradient."""
     row, column = tl.arange(0, ROWS), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     split = tl.program_id(1)
     gdc_wait(PDL)

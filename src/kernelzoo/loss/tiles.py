@@ -21,8 +21,8 @@ _CHUNK_UNIT = 512
 _LEAST_SPLIT_CLASSES = 1024
 
 SHORT_ROWS = 16
-SHORT_LOGITS, SHORT_GRADIENT = (32, 256), (128, 64)
-"""Of a short batch's two GEMMs: the columns that a program writes, and K of a step."""
+SHORT_LOGITS = 32, 256
+"""Of a short batch's first GEMM: the columns that a program writes, and K of a step."""
 _SHORT_PROGRAMS_PER_SM, _MOST_SPLITS = 4, 64
 
 
@@ -109,7 +109,12 @@ def is_short(rows: int, hidden: int, classes: int, itemsize: int) -> bool:
     )
 
 
+def short_gradient(device: Device) -> tuple[int, int]:
+    """As `SHORT_LOGITS`, for x's gradient. On sm_80, Triton 3.6 spills with the longer step."""
+    return 128, 32 if device.capability == 80 else 64
+
+
 def short_split_k(device: Device, hidden: int) -> int:
     """Split the classes so that the programs for x's gradient fill one wave."""
     programs = _SHORT_PROGRAMS_PER_SM * device.sm_count
-    return max(1, min(_MOST_SPLITS, programs // ceil_div(hidden, SHORT_GRADIENT[0])))
+    return max(1, min(_MOST_SPLITS, programs // ceil_div(hidden, short_gradient(device)[0])))
