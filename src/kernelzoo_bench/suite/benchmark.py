@@ -135,6 +135,7 @@ def _track(metric: Metric, control: str | None) -> Callable[..., Tracked]:
         return tracked(samples(self.measurement))
 
     track.__name__, track.__doc__ = metric.benchmark, metric.description
+    track.__qualname__ = f"KernelBenchmark.{metric.benchmark}"
     traits = {
         "figure": samples.__name__,
         "unit": metric.unit,
@@ -142,7 +143,7 @@ def _track(metric: Metric, control: str | None) -> Callable[..., Tracked]:
         "higher_is_better": metric.higher_is_better,
         "host_clock": metric.host_clock,
         CONTROL_TRAIT: control,
-        "pretty_source": f"# {metric.description}",
+        "pretty_source": f'def {metric.benchmark}(self, *params):\n    """{metric.description}"""',
     }
     vars(track).update({name: value for name, value in traits.items() if value})
     return track
