@@ -5,5 +5,5 @@
 <title type="text">kernelzoo regressions</title>
 <link href="index.html"/>
 <author><name>kernelzoo</name></author>
-<updated>2026-12-27T14:07:23+00:00</updated>
+<updated>2026-12-29T03:06:46+00:00</updated>
 </feed>

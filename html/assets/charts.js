@@ -19,10 +19,10 @@ function clipped(text, length = 60) {
 }
 
 function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false }) {
-  const figure = document.getElementById(id);
-  figure.hidden = false;
-  figure.querySelector("figcaption").textContent = title;
-  figure.querySelector(".note").textContent = note;
+  const metric = document.getElementById(id);
+  metric.hidden = false;
+  metric.querySelector("figcaption").textContent = title;
+  metric.querySelector(".note").textContent = note;
   const axis = ({ title, ...rest }) => ({
     title: { text: plain(title ?? ""), standoff: 6 },
     gridcolor: tone("rule"),
@@ -45,7 +45,7 @@ function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false 
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
   const settings = { responsive: true, displayModeBar: false, showTips: false };
-  return Plotly.newPlot(figure.querySelector("div"), traces, layout, settings);
+  return Plotly.newPlot(metric.querySelector("div"), traces, layout, settings);
 }
 
 function hide(id) {
@@ -68,19 +68,19 @@ function stepText(step) {
 }
 
 // `commits` are the op's, as [hash, date, subject]. `onPoint` hears the index of a clicked one.
-async function drawHistory(id, { figure, kase, commits, onPoint }) {
-  if (!figure) return hide(id);
-  const numbers = figure.versions.flatMap((v) => v.values).filter((v) => typeof v === "number");
+async function drawHistory(id, { metric, kase, commits, onPoint }) {
+  if (!metric) return hide(id);
+  const numbers = metric.versions.flatMap((v) => v.values).filter((v) => typeof v === "number");
   const [low, high] = [Math.min, Math.max].map((pick) => numbers.reduce((a, b) => pick(a, b), numbers[0] ?? 0));
-  const [scale, unit] = unitFor(Math.max(-low, high), figure.unit);
+  const [scale, unit] = unitFor(Math.max(-low, high), metric.unit);
   const traces = [];
   const shapes = [];
-  for (const version of figure.versions) {
+  for (const version of metric.versions) {
     const label = (at) => {
       const [hash, date, subject] = commits[at];
       const steps = version.steps.filter((step) => step.at === at);
       const causes = steps.flatMap((step) => [stepText(step), ...step.causes]);
-      const value = formatted(version.values[at], figure.unit);
+      const value = formatted(version.values[at], metric.unit);
       return hover([value, `${hash.slice(0, 8)}  ${day(date)}`, subject, valueAt(kase.cards, at), ...causes]);
     };
     const points = (name, at, style) => ({
@@ -120,8 +120,8 @@ async function drawHistory(id, { figure, kase, commits, onPoint }) {
   const ticks = [...commits.keys()].filter((n) => (commits.length - 1 - n) % every === 0);
   const edge = Math.max(0.5, commits.length / 60);
   const chart = await draw(id, {
-    title: `${figure.title} by commit`,
-    note: historyNote(figure),
+    title: `${metric.title} by commit`,
+    note: historyNote(metric),
     traces,
     shapes,
     x: {
@@ -149,25 +149,25 @@ function bands({ levels, noise, quartiles }, scale) {
   return boxes.length ? [{ ...look, x, y, fillcolor: "rgba(110, 150, 210, 0.25)" }] : [];
 }
 
-function historyNote(figure) {
-  const { noise, quartiles } = figure.versions.at(-1);
-  const notes = [figure.sign < 0 ? "Higher is better." : ""];
+function historyNote(metric) {
+  const { noise, quartiles } = metric.versions.at(-1);
+  const notes = [metric.sign < 0 ? "Higher is better." : ""];
   if (noise) notes.push(`The band is ±${(100 * BAND_DEVIATIONS * noise).toFixed(1)}%, twice this series' noise.`);
   if (noise === null) notes.push("Too few commits to show the noise between runs.");
   if (quartiles?.length) notes.push("A band holds the middle half of one run's samples.");
-  if (figure.versions.length > 1) notes.push("The line breaks where the benchmark itself changed.");
+  if (metric.versions.length > 1) notes.push("The line breaks where the benchmark itself changed.");
   return notes.join(" ").trim();
 }
 
 // `cases` differ only in the parameter `over`.
-function drawScaling({ cases, over, figure }) {
+function drawScaling({ cases, over, metric }) {
   if (!over) return hide("scaling");
   const size = (kase) => new Map(kase.params).get(over);
   const numeric = cases.every((kase) => Number(size(kase)) > 0);
   const ordered = numeric ? cases.toSorted((a, b) => size(a) - size(b)) : cases;
   const lines = new Map();
   ordered.forEach((kase, position) => {
-    const own = kase.figures.find(({ key }) => key === figure?.key)?.versions.at(-1);
+    const own = kase.figures.find(({ key }) => key === metric?.key)?.versions.at(-1);
     const alone = [["ours", own?.values.findLast((value) => value !== null)]];
     for (const [name, value] of kase.newest?.seconds ?? alone) {
       if (typeof value !== "number") continue;
@@ -176,7 +176,7 @@ function drawScaling({ cases, over, figure }) {
     }
   });
   const timed = cases.some((kase) => kase.newest);
-  const base = timed ? "seconds" : figure?.unit;
+  const base = timed ? "seconds" : metric?.unit;
   const values = [...lines.values()].flat().map(({ value }) => value);
   if (!values.length) return hide("scaling");
   const [scale, unit] = unitFor(Math.min(...values), base);
@@ -195,8 +195,8 @@ function drawScaling({ cases, over, figure }) {
   }));
   const tickvals = ordered.map((kase, position) => (numeric ? Number(size(kase)) : position));
   draw("scaling", {
-    title: `${timed ? "Latency" : figure.title} over ${over}`,
-    note: "The newest figures, with the other parameters as in the chosen case.",
+    title: `${timed ? "Latency" : metric.title} over ${over}`,
+    note: "The newest results, with the other parameters as in the chosen case.",
     traces,
     legend: timed,
     x: { title: over, type: numeric ? "log" : "linear", tickvals, ticktext: ordered.map((k) => plain(clipped(size(k), 16))) },
@@ -213,17 +213,17 @@ function logAxis(title, values) {
 function drawRoofline({ cases, chosen, bandwidth }) {
   const known = cases.filter(({ newest }) => newest?.floor && newest.bytes);
   if (!known.length) return hide("roofline");
-  const products = known.every(({ newest }) => newest.flops);
-  const work = ({ newest }) => (products ? newest.flops / 1e12 : newest.bytes / 1e9);
-  const place = ({ newest }) => (products ? newest.flops / newest.bytes : newest.bytes / 2 ** 20);
+  const gemms = known.every(({ newest }) => newest.flops);
+  const work = ({ newest }) => (gemms ? newest.flops / 1e12 : newest.bytes / 1e9);
+  const place = ({ newest }) => (gemms ? newest.flops / newest.bytes : newest.bytes / 2 ** 20);
   const seconds = ({ newest }) => new Map(newest.seconds).get("ours");
   const peak = Math.max(...known.map((kase) => work(kase) / kase.newest.floor));
-  const roof = (x) => (products ? Math.min(peak, (x * bandwidth) / 1e12) : peak);
+  const roof = (x) => (gemms ? Math.min(peak, (x * bandwidth) / 1e12) : peak);
   const [left, right] = [Math.min(...known.map(place)) / 1.5, Math.max(...known.map(place))];
   // Beyond the last case the roof is known only if it is flat by then.
-  const knee = products ? (peak * 1e12) / bandwidth : left;
+  const knee = gemms ? (peak * 1e12) / bandwidth : left;
   const corners = [left, Math.max(left, Math.min(knee, right)), right * (knee < 0.98 * right ? 1.5 : 1)];
-  const unit = products ? "TFLOP/s" : "GB/s";
+  const unit = gemms ? "TFLOP/s" : "GB/s";
   const rates = known.map((kase) => work(kase) / seconds(kase));
   const label = (kase, n) => {
     const share = Math.round((100 * kase.newest.floor) / seconds(kase));
@@ -244,7 +244,7 @@ function drawRoofline({ cases, chosen, bandwidth }) {
         marker: { color: tone("link"), size: known.map((kase) => (kase === chosen ? 15 : 7)), line: { width: 0 } },
       },
     ],
-    x: logAxis(products ? "FLOPs per byte" : "MiB moved", corners),
+    x: logAxis(gemms ? "FLOPs per byte" : "MiB moved", corners),
     y: logAxis(unit, [...rates, peak]),
   });
 }

@@ -4,8 +4,6 @@
 
 const tracks = JSON.parse(document.getElementById("tracks")?.textContent ?? "[]");
 const VERDICTS = ["failing", "worse", "moved", "better", "fixed", "recompiled", "not comparable", "unchanged"];
-const DEVIATIONS = 3;
-const UNJUDGED_CHANGE = 0.05;
 const CODE_FACTS = {
   launches: "launches",
   registers: "registers",
@@ -63,30 +61,30 @@ async function casesAt({ track, index }) {
     const at = op.commits.indexOf(index);
     for (const kase of at < 0 ? [] : op.cases) {
       const side = { kase, at, track, slug: track.ops[number] };
-      if (valueAt(kase.code, at) || kase.figures.some((figure) => point(figure, at))) found.set(kase.name, side);
+      if (valueAt(kase.code, at) || kase.figures.some((metric) => point(metric, at))) found.set(kase.name, side);
     }
   });
   return found;
 }
 
-function point(figure, at) {
-  const version = figure?.versions.find(({ values }) => values[at] !== null);
+function point(metric, at) {
+  const version = metric?.versions.find(({ values }) => values[at] !== null);
   return version && { value: version.values[at], noise: version.noise, version: version.version };
 }
 
 function compared(old, side) {
   const rows = [];
-  for (const figure of side.kase.figures.filter(({ derived }) => !derived)) {
-    const before = point(old.kase.figures.find(({ key }) => key === figure.key), old.at);
-    const after = point(figure, side.at);
+  for (const metric of side.kase.figures.filter(({ derived }) => !derived)) {
+    const before = point(old.kase.figures.find(({ key }) => key === metric.key), old.at);
+    const after = point(metric, side.at);
     if (!before || !after) continue;
     const ratio = before.value > 0 && after.value > 0 ? after.value / before.value : null;
     rows.push({
       side,
-      key: figure.key,
-      title: figure.title,
-      verdict: verdict(figure, before, after, ratio),
-      cells: [formatted(before.value, figure.unit), formatted(after.value, figure.unit), ratio ? percent(ratio) : ""],
+      key: metric.key,
+      title: metric.title,
+      verdict: verdict(metric, before, after, ratio),
+      cells: [formatted(before.value, metric.unit), formatted(after.value, metric.unit), ratio ? percent(ratio) : ""],
       size: ratio ? Math.abs(Math.log(ratio)) : 1e3,
     });
   }
@@ -94,17 +92,6 @@ function compared(old, side) {
   const code = codeChanges(valueAt(old.kase.code, old.at), valueAt(side.kase.code, side.at));
   if (code) rows.push({ side, key: "", title: "Compiled code", verdict: "recompiled", cells: [code], size: 0 });
   return rows;
-}
-
-function verdict(figure, before, after, ratio) {
-  if (before.version !== after.version) return "not comparable";
-  if (after.value === false) return "failing";
-  if (before.value === false) return "fixed";
-  if (before.value === after.value) return "unchanged";
-  const size = ratio ? Math.abs(Math.log(ratio)) : Infinity;
-  if (after.noise === null) return size >= Math.log1p(Math.max(UNJUDGED_CHANGE, figure.threshold)) ? "moved" : "unchanged";
-  if (size < Math.max(Math.log1p(figure.threshold), DEVIATIONS * Math.SQRT2 * after.noise)) return "unchanged";
-  return figure.sign * (after.value - before.value) > 0 ? "worse" : "better";
 }
 
 function codeChanges(before, after) {
@@ -137,7 +124,7 @@ function table(rows) {
       ...cells.map((text) => element("td", wide, text)),
     ));
   }
-  const header = ["Verdict", "Case", "Figure", "Base", "Head", "Change"].map((text) => element("th", {}, text));
+  const header = ["Verdict", "Case", "Metric", "Base", "Head", "Change"].map((text) => element("th", {}, text));
   const head = element("thead", {}, element("tr", {}, ...header));
   return element("div", { className: "scroll" }, element("table", { className: "text" }, head, body));
 }

@@ -14,33 +14,33 @@ async function showOp() {
   const commits = op.commits.map((index) => everyCommit[index]);
   const name = offer("case", op.cases.map((kase) => [kase.name, kase.label]), likeliest(op.cases).name);
   const kase = op.cases.find((own) => own.name === name);
-  const figureOf = (wanted) => kase.figures.find(({ key }) => key === wanted);
-  const figure = figureOf(offer("figure", kase.figures.map(({ key, title }) => [key, title])));
+  const metricOf = (wanted) => kase.figures.find(({ key }) => key === wanted);
+  const metric = metricOf(offer("figure", kase.figures.map(({ key, title }) => [key, title])));
   const axes = kase.params.map(([axis]) => axis).filter((axis) => neighbours(op.cases, kase, axis).length > 1);
   const over = offer("x", axes.map((axis) => [axis, axis]));
   for (const row of document.querySelectorAll("[data-case]")) {
     row.classList.toggle("chosen", row.dataset.case === name);
   }
   document.getElementById(window.Plotly ? "charts" : "no-charts").hidden = false;
-  const picture = JSON.stringify([track, name, figure?.key, over, tone("card")]);
+  const picture = JSON.stringify([track, name, metric?.key, over, tone("card")]);
   if (!window.Plotly || picture === drawn) return;
   drawn = picture;
 
   const onPoint = (at) => {
     choose("at", commits[at][0]);
-    describePoint(track, kase, figure, commits, at);
+    describePoint(track, kase, metric, commits, at);
   };
   const pinned = commits.findIndex(([hash]) => hash === choices.get("at"));
-  describePoint(track, kase, figure, commits, pinned < 0 ? commits.length - 1 : pinned);
+  describePoint(track, kase, metric, commits, pinned < 0 ? commits.length - 1 : pinned);
   const shown = { kase, commits, onPoint };
-  drawHistory("history", { ...shown, figure });
-  drawHistory("memory", { ...shown, figure: figureOf("track_peak_memory") });
-  drawHistory("error", { ...shown, figure: figureOf("track_error") });
-  drawScaling({ cases: neighbours(op.cases, kase, over), over, figure });
+  drawHistory("history", { ...shown, metric });
+  drawHistory("memory", { ...shown, metric: metricOf("track_peak_memory") });
+  drawHistory("error", { ...shown, metric: metricOf("track_error") });
+  drawScaling({ cases: neighbours(op.cases, kase, over), over, metric });
   drawRoofline({ cases: op.cases, chosen: kase, bandwidth: op.bandwidth });
 }
 
-// A case that has regressed, or else the last that has peers and figures, which is the largest.
+// A case that has regressed, or else the last that has peers and results, which is the largest.
 function likeliest(cases) {
   const steps = (kase) => kase.figures.filter((f) => !f.derived).flatMap((f) => f.versions.at(-1).steps);
   return (
@@ -56,10 +56,10 @@ function neighbours(cases, kase, axis) {
   return cases.filter((own) => others(own) === others(kase));
 }
 
-function describePoint(track, kase, figure, commits, at) {
+function describePoint(track, kase, metric, commits, at) {
   const [hash, date, subject] = commits[at];
-  const version = figure?.versions.find(({ values }) => values[at] !== null);
-  const facts = [day(date), version && formatted(version.values[at], figure.unit), valueAt(kase.cards, at)];
+  const version = metric?.versions.find(({ values }) => values[at] !== null);
+  const facts = [day(date), version && formatted(version.values[at], metric.unit), valueAt(kase.cards, at)];
   const steps = version?.steps.filter((step) => step.at === at) ?? [];
   const query = { track, base: commits[at - 1]?.[0] ?? "", head: hash };
   document.getElementById("point").replaceChildren(
