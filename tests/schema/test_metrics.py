@@ -3,9 +3,12 @@
 import subprocess
 import sys
 from dataclasses import fields
+from types import MethodType
 
 import pytest
+from asv_runner.benchmarks._base import get_source_code
 
+from kernelzoo_bench.asv.benchmark import KernelBenchmark
 from kernelzoo_bench.schema.comparisons import Examination
 from kernelzoo_bench.schema.metrics import METRICS, metric_named, tracked_by
 from kernelzoo_bench.schema.pairs import Reading
@@ -63,3 +66,9 @@ def test_a_latency_depends_on_the_device_and_the_timer():
 def test_a_name_says_nothing_about_a_metrics_kind():
     assert not metric_named("compile_time").is_time
     assert not tracked_by("Op.track_speedup_of_mine").higher_is_better
+
+
+def test_asv_shows_a_generated_benchmark_as_a_method_with_its_description():
+    shown = get_source_code([MethodType(KernelBenchmark.track_error, object())]).splitlines()
+    assert shown[:2] == ["class KernelBenchmark:", "    def track_error(self, *params):"]
+    assert metric_named("error").description in shown[2]
