@@ -12,20 +12,16 @@ if TYPE_CHECKING:
     from ..asv.project import AsvProject
 
 
+_CASE_PATTERNS = "only cases whose name matches, as in bench_norm.RMSNorm(512, 4096, 'bfloat16')"
+
+
 def add_selection(parser: argparse.ArgumentParser, builds: bool = True) -> None:
     add_patterns(parser)
     add_case_arguments(parser, builds)
 
 
-def add_patterns(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-b",
-        "--bench",
-        metavar="REGEX",
-        action="append",
-        default=[],
-        help="only cases whose name matches, as in bench_norm.RMSNorm(512, 4096, 'bfloat16')",
-    )
+def add_patterns(parser: argparse.ArgumentParser, text: str = _CASE_PATTERNS) -> None:
+    parser.add_argument("-b", "--bench", metavar="REGEX", action="append", default=[], help=text)
 
 
 def add_case_arguments(parser: argparse.ArgumentParser, builds: bool = True) -> None:

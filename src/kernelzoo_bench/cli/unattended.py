@@ -19,14 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-b",
-        "--bench",
-        metavar="REGEX",
-        action="append",
-        default=[],
-        help="only these benchmarks, as for `asv run`",
-    )
+    options.add_patterns(parser, "only these benchmarks, as for `asv run`")
     parser.add_argument(
         "--patience",
         metavar="SECONDS",

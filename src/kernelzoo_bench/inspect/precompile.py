@@ -14,9 +14,8 @@ from ..workload import SetUp, Workload
 
 def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None:
     """A peer raises only if it runs out of memory. Its other faults show when it is measured."""
-    from .machine_code import (
-        disassembling,  # Imports Triton, which most workers on a CPU do without.
-    )
+    # Imports Triton, which most workers on a CPU do without.
+    from .machine_code import disassembling
 
     _keep_no_tuning()
     call: Callable[[Any], None]

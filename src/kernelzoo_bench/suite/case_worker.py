@@ -115,10 +115,8 @@ class CaseWorker:
 
 @cache
 def _tracer(device: torch.device) -> "Tracer | Compiler":
-    from ..inspect.tracer import (  # Imports Triton, which most runs on a CPU do without.
-        Compiler,
-        Tracer,
-    )
+    # Imports Triton, which most runs on a CPU do without.
+    from ..inspect.tracer import Compiler, Tracer
 
     return Tracer(device) if device.type == "cuda" else Compiler(Gpu())
 

@@ -45,9 +45,8 @@ def precompile_cases(
             if isinstance(done.answer, StartError):
                 return  # The worker that measures will say why.
             failure = done.answer.reason
-            if (
-                "out of memory" in failure and done.job not in retried
-            ):  # The others may have had it.
+            # The other workers may have been holding the memory.
+            if "out of memory" in failure and done.job not in retried:
                 retried.append(done.job)
                 waiting.append(done.job)
             else:

@@ -56,11 +56,9 @@ class CaseRunner:
     ) -> Measurement:
         """Measure `case`. A peer that brings the worker down is left out of a second try."""
         without: dict[str, str] = {}
-        job = Job(
-            "measure", (case, effort, any_size, without, list(hub_peers), waited), timeout_seconds
-        )
         while True:
-            measurement = self._run(job, Measurement)
+            arguments = (case, effort, any_size, without, list(hub_peers), waited)
+            measurement = self._run(Job("measure", arguments, timeout_seconds), Measurement)
             if measurement.status != "failed":
                 return measurement
             stage, is_peer = self.worker.progress or ("the case's declaration", False)
