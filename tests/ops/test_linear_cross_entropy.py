@@ -6,10 +6,12 @@ import torch
 import kernelzoo as kz
 from benchmarks.references import loss as reference
 from kernelzoo.loss import head, tiles
+from kernelzoo.runtime.device import Device
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 from kernelzoo_bench.measure.accuracy import Oracle
 
+from . import offline_gpu
 from .losses import BAD_OPTIONS, OPTIONS, gradients, labels
 from .promises import DifferentiablePromises, assert_same_bits
 
@@ -95,7 +97,7 @@ def biased(loss):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def small_chunks(monkeypatch):
     for name, value in [("_LEAST_CHUNK_ROWS", 4), ("_CHUNK_UNIT", 2), ("_SMALL_CHUNK_BYTES", 0)]:
         monkeypatch.setattr(tiles, name, value)
     yield
@@ -104,7 +106,7 @@ def small_pieces(monkeypatch):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", ["plain", "all"])
-def test_options_and_bias_in_chunks(backend, dtype, small_pieces, reduction, options):
+def test_options_and_bias_in_chunks(backend, dtype, small_chunks, reduction, options):
     """`gradients` weights unreduced losses token by token."""
     bias = backend.draw(1).normal(CLASSES, dtype=dtype, grad=True)
     inputs = (*case(backend.draw(), dtype, (11,), hidden=8), bias)
@@ -112,7 +114,7 @@ def test_options_and_bias_in_chunks(backend, dtype, small_pieces, reduction, opt
 
 
 @pytest.mark.parametrize("rows", [3, 11, 105], ids=["one piece", "pieces", "a sum in fp32"])
-def test_an_odd_vocabulary_in_whole_vectors(backend, small_pieces, monkeypatch, rows):
+def test_an_odd_vocabulary_in_whole_vectors(backend, small_chunks, monkeypatch, rows):
     monkeypatch.setattr(tiles, "_LEAST_SPLIT_CLASSES", 8)
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
     monkeypatch.setattr(tiles, "SHORT_ROWS", 0)
@@ -148,6 +150,17 @@ def test_a_short_batch(backend, monkeypatch, leading, reduction, options):
             assert_right([t.detach() if t is frozen else t for t in inputs], **options)
 
 
+def test_a_short_batch_with_the_tile_of_sm_80(backend, monkeypatch):
+    if backend.name == "portable":
+        pytest.skip("the portable path has no tiles")
+    tile = tiles.short_gradient(Device(0, 80, 108, offline_gpu.SHARED_BYTES[80]))
+    monkeypatch.setattr(tiles, "short_gradient", lambda device: tile)
+    monkeypatch.delattr(head, "plan")
+    forget_plans()
+    assert_right(case(backend.draw(), torch.float16, (3,), hidden=136, classes=1031))
+    forget_plans()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "hidden", "classes"), [(1, 264, 1031), (3, 2880, 50257), (16, 768, 151936)]
@@ -168,17 +181,17 @@ def test_an_odd_vocabulary_compiles_whole(backend, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "wide_rows"), [(40, 7), pytest.param(105, CLASSES, marks=pytest.mark.thorough)]
 )
-def test_frequent_labels_are_rounded_once(backend, small_pieces, monkeypatch, rows, wide_rows):
+def test_frequent_labels_are_rounded_once(backend, small_chunks, monkeypatch, rows, wide_rows):
     monkeypatch.setattr(tiles, "_FREQUENT_LABELS", 7)
     assert tiles.chunks(rows, 8, CLASSES, 2, weight_grad=True).wide_rows == wide_rows
     x, weight, target = case(backend.draw(), torch.float16, (rows,), hidden=8)
     target = target.masked_fill(target < 0, target[0])
     run = gradients(kz.linear_cross_entropy, reduction="sum")
-    in_pieces = run(x, weight, target)[2]
+    in_chunks = run(x, weight, target)[2]
     assert_right([x, weight, target])
     monkeypatch.setattr(tiles, "_LEAST_CHUNK_ROWS", 128)
     forget_plans()
-    same = in_pieces == run(x, weight, target)[2]
+    same = in_chunks == run(x, weight, target)[2]
     assert same[target].float().mean() > 0.9  # fp32's own order of addition may tip a rounding.
 
 
@@ -205,7 +218,7 @@ def test_tied_weights(backend):
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
-def test_frozen_arguments_with_early_gradients(backend, small_pieces, frozen):
+def test_frozen_arguments_with_early_gradients(backend, small_chunks, frozen):
     inputs = case(backend.draw())
     inputs[frozen].requires_grad_(False)
     assert_right(inputs)
@@ -214,7 +227,7 @@ def test_frozen_arguments_with_early_gradients(backend, small_pieces, frozen):
 @pytest.fixture(params=["one piece", "several"])
 def any_pieces(request):
     if request.param == "several":
-        request.getfixturevalue("small_pieces")
+        request.getfixturevalue("small_chunks")
 
 
 def test_early_gradients_survive_a_second_backward(backend, any_pieces):
