@@ -3,8 +3,12 @@
 import http.client
 import re
 import signal
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
+
+from kernelzoo_bench.service.watcher import Watcher
 
 from ..toys import is_running, wait_until
 from .clones import HANG
@@ -99,7 +103,31 @@ def test_it_serves_each_publication_on_loopback(clone):
             assert [get(path)[0] for path in hidden] == [404] * 4
         finally:
             process.send_signal(signal.SIGTERM)
-    assert process.returncode == 0
+        log = process.communicate(timeout=60)[1]
+    assert process.returncode == 0, log
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("instead", [None, OSError("Bad file descriptor")])
+def test_a_signal_stops_it_even_if_a_library_loses_the_interrupt(passes, instead):
+    done = []
+
+    def run_pass(refetch):
+        done.append(refetch)
+        assert len(done) <= passes
+        if len(done) == passes:
+            with suppress(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGTERM)
+            if instead:
+                raise instead
+
+    handlers = {own: signal.getsignal(own) for own in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Watcher.run_forever(SimpleNamespace(run_pass=run_pass), 0)
+    finally:
+        for own, handler in handlers.items():
+            signal.signal(own, handler)
 
 
 @pytest.mark.parametrize(

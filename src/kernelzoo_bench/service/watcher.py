@@ -21,6 +21,7 @@ from ..store.watch_log import WatchLog
 from . import commits
 from .idle import Busy, IdlePolicy
 from .measurer import Measurer
+from .stopping import Stopping
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,20 @@ class Watcher:
         self._regressed = self._unfinished = False
 
     def run_forever(self, interval_seconds: int) -> None:
-        self.run_pass(refetch=True)  # What fails at once is a mistake in the set-up.
-        while True:
-            time.sleep(interval_seconds)
-            try:
-                self.run_pass(refetch=True)
-            except (GitError, SiteError, OSError) as error:
-                self._say(f"{error}. Trying again in {interval_seconds} s")
+        """It ends only by a `KeyboardInterrupt`."""
+        stopping = Stopping()
+        try:
+            self.run_pass(refetch=True)  # What fails at once is a mistake in the set-up.
+            while True:
+                stopping.check()
+                time.sleep(interval_seconds)
+                try:
+                    self.run_pass(refetch=True)
+                except (GitError, SiteError, OSError) as error:
+                    stopping.check()
+                    self._say(f"{error}. Trying again in {interval_seconds} s")
+        finally:
+            stopping.check()
 
     def run_pass(self, refetch: bool) -> int:
         """Return an exit code. With `refetch`, a commit that comes meanwhile jumps the queue."""
