@@ -21,7 +21,7 @@ BINARY = Binary("abc", {"num_warps": "4", "BLOCK": "64"}, 96, 0, 1024, 400)
 
 def outside_data(name):
     folder = Path(__file__).parents[2] / "shared" / "data" / name
-    if not folder.is_dir():
+    if not folder.exists():
         pytest.skip(f"the public data set {name} is not beside this checkout")
     return folder
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelzoo_bench.cli import options
 
-from . import cpu, gpu, history, performance, scale, shapes
+from . import comparisons, cpu, gpu, history, performance, scale, shapes, stored
 from .checks import Runner
 
 
@@ -23,6 +23,10 @@ def main() -> int:
     part.add_argument("--sizes", nargs="+", choices=gpu.SPINS, default=list(gpu.SPINS))
     part.set_defaults(run=lambda runner, given: gpu.slowdowns(runner, given.sizes))
 
+    part = parts.add_parser("compare", help="GPU: the last two for `asv run` and `asv compare`")
+    part.add_argument("--sizes", nargs="+", choices=gpu.SPINS, default=list(gpu.SPINS))
+    part.set_defaults(run=lambda runner, given: comparisons.run(given.sizes))
+
     part = parts.add_parser("causes", help="GPU: see that five planted faults are named")
     part.set_defaults(run=lambda runner, given: gpu.causes(runner))
 
@@ -32,6 +36,9 @@ def main() -> int:
     part = parts.add_parser("shapes", help="time untuned sizes, or without a GPU compile them")
     options.add_patterns(part)
     part.set_defaults(run=lambda runner, given: shapes.run(given.bench))
+
+    part = parts.add_parser("stored", help="judge the pairs of real runs in results/")
+    part.set_defaults(run=lambda runner, given: stored.run())
 
     part = parts.add_parser("synthetic", help="find steps in made-up series")
     part.set_defaults(run=lambda runner, given: history.synthetic())

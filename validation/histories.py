@@ -72,8 +72,12 @@ class MadeUp:
         machine: str = "Made-up-GPU",
         card: str = "first",
         journals: bool = True,
+        speed: float = 1,
     ) -> "MadeUp":
-        """Without `journals`, the results are those of plain asv timings."""
+        """Without `journals`, the results are those of plain asv timings.
+
+        `speed` is the factor on every implementation's time, as of a slower card.
+        """
         folder = self.root / "results" / machine
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "machine.json").write_text(json.dumps({"machine": machine, "version": 1}))
@@ -90,7 +94,9 @@ class MadeUp:
                     CaseId(suite, dict(zip(axes, c, strict=True)), "1.1") for c in combinations
                 ]
                 factors = [slowdown(number, case) for case in cases]
-                measured = list(map(self._measurement, cases, factors))
+                measured = [
+                    self._measurement(*own, speed) for own in zip(cases, factors, strict=True)
+                ]
                 for name, (metric, traits) in benchmarks.items():
                     samples = [
                         list(map(_short, metric(m))) if m.timings else None for m in measured
@@ -126,7 +132,7 @@ class MadeUp:
             lines = (json.dumps({"format": FORMAT, **e}, default=vars) + "\n" for e in entries)
             Journal.beside(file).path.write_text("".join(lines))
 
-    def _measurement(self, case: CaseId, factor: float | None) -> Measurement:
+    def _measurement(self, case: CaseId, factor: float | None, speed: float) -> Measurement:
         if factor is None:
             return Measurement(case, "failed", "CUDA error: an illegal memory access")
         size = math.prod(v for v in case.params.values() if isinstance(v, int))
@@ -138,7 +144,7 @@ class MadeUp:
 
         times = {"ours": 1.1 * factor, "eager": 9, "rival": 1.65}
         timings = {
-            name: Timing(samples((floor + 1e-6) * own), samples(2e-5), 4096 * size, 2e-3)
+            name: Timing(samples((floor + 1e-6) * own * speed), samples(2e-5), 4096 * size, 2e-3)
             for name, own in times.items()
         }
         return Measurement(

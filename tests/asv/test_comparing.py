@@ -21,17 +21,36 @@ def two_sides(project, **change):
 @pytest.mark.parametrize(
     ("change", "name", "expected", "code"),
     [
-        ({"speedup": 2.5}, "speedup", ["-", "2.01±0.005x", "2.51±0.006x", "1.25"], 0),
-        ({"speedup": 1.6}, "speedup", ["+", "2.01±0.005x", "1.61±0.004x", "0.80"], 1),
-        ({"cost": 4 / 3}, "cost", ["+", "1", "1.33", "1.33"], 1),
+        ({"speedup": 2.5}, "speedup", ["-", "2.01×", "2.512×", "1.25"], 0),
+        ({"speedup": 1.6}, "speedup", ["+", "2.01×", "1.608×", "0.80"], 1),
+        ({"cost": 4 / 3}, "cost", ["+", "1", "1.333", "1.33"], 1),
         ({"cost": 0.5}, "cost", ["-", "1", "0.5", "0.50"], 0),
-        ({"cost": 1.05}, "cost", ["", "1", "1.05", "1.05"], 0),
+        ({"cost": 1.05}, "cost", ["?", "1", "1.05", "1.05"], 0),
     ],
 )
 def test_direction_and_exit_code(plain, change, name, expected, code):
     two_sides(plain, **change)
-    assert expected[3] in plain.asv("continuous", "main", "HEAD", "--no-only-changed", code=code)
-    assert row(plain.asv("compare", "main", "HEAD", code=code), name) == expected
+    for command in ("continuous", "compare"):
+        output = plain.asv(command, "main", "HEAD", "--no-only-changed", code=code)
+        assert row(output, name) == expected
+
+
+def test_what_was_typed_is_told_from_a_default(plain):
+    two_sides(plain, cost=1.05)
+    plain.asv("run")
+    output = plain.asv("compare", "main", "HEAD")
+    assert output.startswith("Passed: 1 undecided, 1 unchanged.") and "|" not in output
+    assert plain.asv("compare", "main", "HEAD", "-f", "1.1").startswith("Passed: 2 unchanged.")
+    assert plain.asv("compare", "main", "HEAD", "--factor=1.04", code=1).startswith("Failed")
+    assert "expected 1 or more" in plain.asv("compare", "main", "HEAD", "-f", "0.05", code=2)
+    assert "-m is given as A and B" in plain.asv(
+        "compare", "HEAD", "HEAD", "-m", "A", "-mB", code=2
+    )
+
+
+def test_continuous_gives_a_failure_its_verdict(plain):
+    two_sides(plain, source="del COST")
+    assert "Failed: 1 failing" in plain.asv("continuous", "main", "HEAD", code=1)
 
 
 def test_the_host_clock_needs_a_larger_change(tmp_path):
@@ -39,8 +58,8 @@ def test_the_host_clock_needs_a_larger_change(tmp_path):
     for cost in (1, 1.3, 3):
         project.commit(cost=cost)
     project.asv("run", "ALL")
-    assert row(project.asv("compare", "HEAD~2", "HEAD~"), "cost")[0] == ""
-    assert row(project.asv("compare", "HEAD~", "HEAD", code=1), "cost")[0] == "+"
+    assert "1 undecided" in project.asv("compare", "HEAD~2", "HEAD~")
+    assert "1 worse" in project.asv("compare", "HEAD~", "HEAD", code=1)
 
 
 @pytest.mark.thorough

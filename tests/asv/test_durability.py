@@ -119,3 +119,16 @@ def test_unsaved_runs_store_nothing(plain, command):
         plain.commit()
     assert "bench.track_cost" in plain.asv(*command)
     assert not (plain.root / "results").exists()
+
+
+def test_new_takes_up_the_older_commits_of_a_killed_run_and_damaged_ones(tmp_path):
+    hangs = "\n    def track_z(): return (toy.COST == 2 and toy.hang()) or 7"
+    project = Project(tmp_path, PLAIN_BENCHMARKS + hangs)
+    commits = [project.commit(HANG, cost=cost) for cost in (1, 2, 3)]
+    kill_when_it_hangs(project, "run", "NEW")
+    project.asv("run", "NEW")
+    assert [project.stored(commit, "track_z") for commit in commits] == [[7]] * 3
+    project.result_files(commits[0])[0].write_text("{")
+    project.asv("run", "NEW")
+    assert project.stored(commits[0], "track_z") == [7]
+    assert "No new commits" in project.asv("run", "NEW")

@@ -66,7 +66,7 @@ def test_an_existing_environment_measures_and_stores_nothing(kernels):
     kernels.commit("def triple(x): return x * 3")
     search = f"{kernels.root / 'src'}:{kernels.environ.get('PYTHONPATH', '')}"
     output = kernels.asv("run", "-E", "existing", "-b", "Triple.track_latency", PYTHONPATH=search)
-    assert "Measuring 1/1 bench.Triple(64)" in output
+    assert "1/1 bench.Triple(64)" in output
     assert "skipped" not in output
     assert not (kernels.root / "results").exists()
 

@@ -94,7 +94,7 @@ def test_a_wrong_result_is_never_timed_and_fails_the_comparison(kernels):
     assert "Double(8) wrong: output 0 has a relative L2 error" in output
     assert kernels.stored(wrong, "Double.time_call") is None
     assert kernels.stored(wrong, "Double.track_error") == [None, 0, 0]
-    assert "2 newly failing" in kernels.asv("compare", "main", "HEAD", code=1)
+    assert "Failed: 1 failing" in kernels.asv("compare", "main", "HEAD", code=1)
 
 
 @pytest.mark.thorough

@@ -144,3 +144,17 @@ def test_no_process_outlives_a_killed_check(project, tmp_path):
         )
         process.send_signal(signal.SIGKILL)
     wait_until(lambda: not (is_running(int(mark.read_text())) or is_running(server)), 30)
+
+
+def test_a_commit_against_itself_has_not_passed_and_a_removed_benchmark_is_named(project):
+    project.write("benchmarks/bench.py", KERNEL_BENCHMARKS.partition("    class Triple")[0])
+    text = project.kernelzoo("check", "-b", r"Double\(8", code=2)
+    assert "Nothing to compare, since head is base" in text
+    assert "Removed since base, and so not checked: bench.Triple." in text
+
+
+@pytest.mark.thorough
+def test_asvs_own_waivers_hold_in_a_check(project):
+    project.configure(regressions_thresholds={r"bench\.Double\.track_latency": 1.5})
+    project.write("src/toy/__init__.py", toy(2e-3))
+    assert '"regressions_thresholds"' in project.kernelzoo("check", "-b", r"Double\(8")

@@ -91,13 +91,25 @@ def test_a_step_on_the_newest_commit_is_named_with_its_cause(folder, history, ca
     ("change", "text"),
     [
         ({"eager": 6.0}, "same binary, and the baseline slowed too: suspect the machine"),
-        ({"driver": "590"}, "a new driver: 580 → 590"),
-        ({"card_id": "second"}, "a new card: first → second"),
+        ({"eager": 6.0, "driver": "590"}, "a new driver: 580 → 590"),
+        ({"eager": 6.0, "card_id": "second"}, "a new card: first → second"),
     ],
 )
 def test_the_environments_steps_are_marked_and_raise_no_alarm(folder, history, change, text):
     folder.add(4, 1.2, **change)
-    assert summary(history(folder.path, code=0)) == [(11, "environment", [text])]
+    ((number, outcome, causes),) = summary(history(folder.path, code=0))
+    assert (number, outcome, causes[0]) == (11, "environment", text)
+
+
+@pytest.mark.parametrize("change", [{"driver": "590"}, {"card_id": "second"}])
+def test_a_new_card_or_driver_excuses_nothing_if_the_control_held_still(folder, history, change):
+    folder.add(4, 1.2, code=kernel(registers=128), **change)
+    ((_, outcome, causes),) = summary(history(folder.path, code=1))
+    assert (outcome, causes[0]) == (
+        "slower",
+        "norm_bwd: registers 96 → 128, different machine code",
+    )
+    assert causes[1].endswith("which is not seen to explain it")
 
 
 def test_a_fleet_whose_card_always_changes_excuses_nothing(folder, history):
@@ -168,7 +180,7 @@ def test_asvs_first_format_is_read(tmp_path, history):
 def test_nothing_to_judge_exits_2(tmp_path, history, capsys):
     assert main(["history", str(tmp_path)]) == 2
     assert "expected the results folder of an asv project" in capsys.readouterr().err
-    assert "too few points" in history(Folder(tmp_path).add(3).path, code=2)["summary"]
+    assert "too few points" in history(Folder(tmp_path).add(1).path, code=2)["summary"]
 
 
 def test_the_committed_results_are_read_without_torch():

@@ -41,7 +41,7 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/ceilings.py": "12872c92",
     "src/kernelzoo_bench/measure/harness.py": "98a7a19d",
     "src/kernelzoo_bench/measure/memory.py": "10294f5d",
-    "src/kernelzoo_bench/measure/process.py": "d1e9b2fc",
+    "src/kernelzoo_bench/measure/process.py": "0ff75e0b",
     "src/kernelzoo_bench/measure/rotating_buffers.py": "e959de30",
     "src/kernelzoo_bench/measure/sampler.py": "957c9856",
     "src/kernelzoo_bench/measure/timers.py": "235a8689",

@@ -40,7 +40,7 @@ def git(project, *arguments):
     [
         (0, slower_from(99), "No results yet", 0),
         (12, slower_from(99), "Healthy", 0),
-        (8, slower_from(99), "Not measured yet", 0),
+        (8, slower_from(99), "Out of date", 0),
         (12, slower_from(8), "Regressed", 1),
         (12, slower_from(11), "Suspected regression", 0),
         (12, slower_from(4, until=8), "Healthy", 1),
@@ -116,7 +116,7 @@ def test_a_classic_thumbnail_is_of_one_machine(tmp_path):
 
 
 def test_a_new_card_is_not_the_commits_fault(tmp_path):
-    made_up(tmp_path, 12).measure(range(8)).measure(range(8, 12), slower_from(0), card="second")
+    made_up(tmp_path, 12).measure(range(8)).measure(range(8, 12), card="second", speed=1.14)
     site = Site(tmp_path)
     assert (site.verdict, site.feed()) == ("Healthy", [])
     assert "a new card: first → second" in site.text("changes.html")
@@ -136,7 +136,7 @@ def test_a_confirmed_regression_needs_no_step_and_ends_with_its_fix(tmp_path):
     assert site.verdict == "Regressed"
     assert f"{project.commits[3][:8]} Change 3 k grew Confirmed by measuring again" in site.text()
     project.measure([6])
-    assert Site(tmp_path).verdict == "Too few runs to judge"
+    assert Site(tmp_path).verdict == "Healthy"
 
 
 def test_a_confirmed_regression_is_said_once_and_hides_no_other(tmp_path):

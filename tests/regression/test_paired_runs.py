@@ -107,8 +107,9 @@ def test_the_baseline_is_timed_only_to_explain_the_same_binary():
         ("ok", "failed", "failing", 1),
         ("skipped", "failed", "failing", 1),
         ("ok", "skipped", "failing", 1),
-        ("failed", "ok", "fixed", 0),
-        ("failed", "failed", "not compared", 2),
+        ("wrong", "ok", "fixed", 0),
+        ("failed", "ok", "fixed", 2),
+        ("failed", "failed", "failing", 1),
         ("skipped", "ok", "not compared", 2),
     ],
 )

@@ -84,7 +84,9 @@ def test_the_culprit_is_found_once_however_the_gap_is_filled(bench, factor):
 
 def test_three_percent_on_the_newest_commit_is_reported(bench):
     bench.truth = slower_from(15, 1.03)
-    assert Site(bench.history.measure(range(16), bench.truth).root).verdict == "Healthy"
+    assert (
+        Site(bench.history.measure(range(16), bench.truth).root).verdict == "Suspected regression"
+    )
     assert bench.blamed() == [15]
 
 

@@ -18,7 +18,7 @@ class Queue:
         hashes = self.project.commits
         tips = {name: hashes[number] for name, number in numbers.items()}
         commits.queue_new(self.repository, tips, self.log, most, self.said.append)
-        return [*map(hashes.index, commits.pending(self.repository, tips, self.log.read()))]
+        return [*map(hashes.index, commits.pending(self.repository, tips, self.log))]
 
 
 @pytest.fixture

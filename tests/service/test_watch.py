@@ -27,7 +27,7 @@ def test_it_measures_newest_first_bisects_and_gets_past_a_force_push(clone):
     clone.push()
     output = clone.run("watch", "--once", code=1)
     assert clone.take_runs() == ["c", "b", "a", "a", "b"]  # The last two confirm it.
-    assert f'At {culprit[:8]} "b": WORSE  bench.track_cost: value +100%' in output
+    assert f'WORSE  bench.track_cost: value +100%\n    At {culprit[:8]} "b"' in output
     (entry,) = clone.site.feed()
     assert entry.startswith(f"{culprit[:8]} b")
     assert "Confirmed by measuring again" in entry
@@ -141,3 +141,14 @@ def test_a_mistake_in_the_config_is_named(clone, config, message):
     clone.add("first")
     clone.configure(**config)
     assert message in clone.run("watch", "--port", "0", code=2)
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.unlink()])
+def test_a_damaged_result_is_measured_again(clone, damage):
+    clone.add("first")
+    clone.run("watch", "--once")
+    tip = clone.add("worse", cost=2)
+    clone.run("watch", "--once", code=1)
+    damage(*clone.result_files(tip))
+    clone.run("watch", "--once", code=1)
+    assert clone.stored(tip, "track_cost") == [2]

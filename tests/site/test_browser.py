@@ -65,7 +65,7 @@ def test_a_link_keeps_every_choice_under_a_sub_path(browser, site, tmp_path):
         browser.one("[name=q]").send_keys("norm")
         browser.open(browser.driver.current_url)
         assert [e.text for e in browser.all(".card h2, tbody th") if e.text] == [
-            "Other Not measured yet",
+            "Other Out of date",
             "norm",
         ]
         browser.follow("Norm")
@@ -81,9 +81,9 @@ def test_a_link_keeps_every_choice_under_a_sub_path(browser, site, tmp_path):
 
 def test_any_two_commits_can_be_compared(browser, site, project):
     browser.open(site.url("compare.html"))
-    browser.shows("16 unchanged")
+    browser.shows("16 no step")
     browser.choose("base", f"{project.commits[1][:8]} Change 1")
-    assert "registers 96 → 168" in browser.shows("3 worse, 3 recompiled, 13 unchanged")
+    assert "registers 96 → 168" in browser.shows("3 worse, 3 recompiled, 13 no step")
     browser.open(site.url(f"compare.html?base={project.commits[9]}&head={project.commits[0]}"))
     browser.shows("3 better")
     browser.open(site.url("compare.html?head=0000000000"))

@@ -15,7 +15,14 @@ from asv.console import log
 
 PLUGIN = ".kernelzoo_bench.asv.plugin"
 
-_NAMES = {str: "a string", list: "a list", dict: "an object", int: "an integer", float: "a number"}
+_NAMES = {
+    bool: "true or false",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    int: "an integer",
+    float: "a number",
+}
 _KINDS: dict[str, tuple[type, ...]] = {
     "version": (int,),
     **dict.fromkeys(("project", "repo", "package_dir"), (str,)),
@@ -25,6 +32,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("branches", "plugins", "pythons", "include", "exclude"), (list,)),
     **dict.fromkeys(("matrix", "regressions_thresholds", "regressions_first_commits"), (dict,)),
     "check": (dict,),
+    "require_gpu": (bool,),
     **dict.fromkeys(("install_timeout", "default_benchmark_timeout"), (float, int)),
 }
 

@@ -5,19 +5,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from asv import util
+from asv.console import log
 
-from ..schema.errors import UserError
+from ..schema.errors import UserError, one_line
 
 
-def wrap_classmethod(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, calls reach `wrapper`, with the stock method as its first argument."""
+def wrap_classmethod(
+    owner: type, name: str, wrapper: Callable[..., Any], exit_code: int | None = None
+) -> None:
+    """From now on, calls reach `wrapper`, with the stock method as its first argument.
+
+    An error becomes one line. asv then exits with 1, unless `exit_code` says otherwise.
+    """
     stock = getattr(owner, name)
 
     def wrapped(*args: Any, **options: Any) -> Any:
         try:
             return wrapper(stock, *args, **options)
-        except UserError as error:
-            raise util.UserError(str(error)) from None  # Which asv prints without a traceback.
+        except (UserError, util.UserError, OSError) as error:
+            if exit_code is None:
+                raise util.UserError(one_line(error)) from None
+            log.error(one_line(error))
+            return exit_code
 
     setattr(owner, name, staticmethod(wrapped))
 

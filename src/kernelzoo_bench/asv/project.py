@@ -71,6 +71,11 @@ def load_project(path: Path | None) -> AsvProject:
     return project_of(conf, file)
 
 
+def project_of_loaded(conf: Any) -> AsvProject:
+    """For a config that asv has loaded itself."""
+    return project_of(conf, Path(getattr(conf, "file", "asv.conf.json")).resolve())
+
+
 def project_of(conf: Any, file: Path) -> AsvProject:
     root = file.parent
     # asv mirrors a repository that is not a folder here.
@@ -82,7 +87,7 @@ def project_of(conf: Any, file: Path) -> AsvProject:
         benchmark_dir=root / conf.benchmark_dir,
         results_dir=root / conf.results_dir,
         env_dir=root / conf.env_dir,
-        check_settings=getattr(conf, "check", {}),
+        settings=vars(conf),
         html_dir=root / conf.html_dir,
         conf=conf,
     )

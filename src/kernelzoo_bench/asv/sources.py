@@ -1,13 +1,10 @@
 """What a project's config says of its site."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from ..regression.history.source import Source
-from ..regression.history.waivers import Waivers
 from ..schema.errors import UserError
 from ..site.links import commit_url
 from ..store.git import Repository
@@ -17,10 +14,6 @@ from .project import AsvProject, load_project
 
 def source_of(project: AsvProject, tips: Mapping[str, str] | None = None) -> Source:
     """By default it shows the checked-out branch, and then the configured ones."""
-    try:
-        waivers = _waivers(project)
-    except ValueError as error:
-        raise UserError(f"{project.config_file}: {error}") from None
     return Source(
         title=project.conf.project,
         results_dir=project.results_dir,
@@ -29,7 +22,7 @@ def source_of(project: AsvProject, tips: Mapping[str, str] | None = None) -> Sou
         package_dirs=tuple(project.package_dirs),
         commit_url=commit_url(project.conf.show_commit_url, project.repository),
         policy=project.policy,
-        waivers=waivers,
+        waivers=project.waivers,
     )
 
 
@@ -47,32 +40,6 @@ def _with_head(project: AsvProject) -> dict[str, str]:
         return tips
     name = repository.git("rev-parse", "--abbrev-ref", "HEAD")
     return {name: head} | {other: tip for other, tip in tips.items() if other != name}
-
-
-def _waivers(project: AsvProject) -> Waivers:
-    thresholds, first_commits = (
-        dict(getattr(project.conf, f"regressions_{name}"))
-        for name in ("thresholds", "first_commits")
-    )
-    for pattern in (*thresholds, *first_commits):
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-    for pattern, threshold in thresholds.items():
-        try:
-            thresholds[pattern] = float(threshold)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f'Non-float threshold in "regressions_thresholds": {threshold!r}'
-            ) from None
-    for pattern, revision in first_commits.items():
-        first_commits[pattern] = revision and project.repository.find(str(revision))
-        if revision and not first_commits[pattern]:
-            raise ValueError(
-                f'"regressions_first_commits" names {revision!r}, which is not a commit'
-            )
-    return Waivers(thresholds, first_commits, cache(project.accepted_at))
 
 
 def find_source(results: Path | None, config: Path | None) -> tuple[Source, Path]:
@@ -107,7 +74,7 @@ def with_repository(source: Source, clone: Path) -> Source:
 def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder; expected the results folder of an asv project")
-    marks = ("benchmarks.json", "*/machine.json", "*/*-*.json")
+    marks = ("benchmarks.json", "*/*.json")
     if any(folder.iterdir()) and not any(any(folder.glob(mark)) for mark in marks):
         hint = "expected the results of an asv project"
         if (folder.parent / marks[0]).exists():

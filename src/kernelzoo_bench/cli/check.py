@@ -1,7 +1,8 @@
 """`kernelzoo check`."""
 
 import argparse
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..regression.check.checker import Checker
 from ..regression.check.session import checking
@@ -29,14 +30,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-v", "--verbose", action="store_true", help="show what failures print")
 
 
+@contextmanager
 def session(
     arguments: argparse.Namespace, *revisions: str | None
-) -> AbstractContextManager[tuple[Checker, list[CaseId]]]:
-    say = outputs.timed_sayer()
+) -> Iterator[tuple[Checker, list[CaseId]]]:
     outputs.check_files(arguments)
     project = options.load_project(arguments.config)
     request = options.case_request(arguments, project)
-    return checking(project, request, revisions, say, arguments.verbose)
+    with (
+        outputs.timed_sayer() as say,
+        checking(project, request, revisions, say, arguments.verbose) as started,
+    ):
+        yield started
 
 
 def run(arguments: argparse.Namespace) -> int:

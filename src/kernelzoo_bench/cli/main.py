@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from ..report.markup import plain
-from ..schema.errors import UserError
+from ..schema.errors import UserError, one_line
 from . import backfill, bench, bisect, build, check, history, init, profile, site, watch
 
 
@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(_skip_the_last_collection)
     try:
         code: int = arguments.run(arguments)
-    except UserError as error:
-        print(plain(f"kernelzoo: {error}"), file=sys.stderr)
+    except (UserError, OSError) as error:
+        print(plain(f"kernelzoo: {one_line(error)}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -87,7 +87,7 @@ def load_project(config: Path | None) -> "AsvProject":
     from ..asv import project  # Imports asv, which `--help` should not wait for.
 
     loaded = project.load_project(config)
-    loaded.policy  # noqa: B018
+    loaded.policy, loaded.waivers  # noqa: B018
     return loaded
 
 

@@ -3,9 +3,11 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ..report.heartbeat import Heartbeat
 from ..report.markup import plain
 from ..schema.errors import UserError
 
@@ -16,9 +18,19 @@ def say(*texts: object, sep: str = " ", end: str = "\n") -> None:
     print(*texts, sep=sep, end=end, file=sys.stderr, flush=True)
 
 
-def timed_sayer() -> Callable[[str], None]:
+@contextmanager
+def timed_sayer() -> Iterator[Callable[[str], None]]:
+    """Its lines start with the time so far, and it is never silent for long."""
     started = time.monotonic()
-    return lambda text: say(f"[{time.monotonic() - started:3.0f} s] {plain(text)}")
+
+    def timed(text: str) -> None:
+        heartbeat.heard()
+        heartbeat.doing(text)
+        say(f"[{time.monotonic() - started:3.0f} s] {plain(text)}")
+
+    heartbeat = Heartbeat(timed)
+    with heartbeat:
+        yield timed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

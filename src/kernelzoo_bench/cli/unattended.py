@@ -51,10 +51,10 @@ def project_for(arguments: argparse.Namespace, command: str) -> Iterator["AsvPro
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         project.check_plugin()
+        if command == "watch":  # A back-fill may start from a login node. Its jobs check.
+            project.check_device()
         project.env_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(project.env_dir / f"{command}.lock", blocking=False):
             yield project
     except Timeout:
         raise UserError(f"another `kernelzoo {command}` is running in this project") from None
-    except OSError as error:
-        raise UserError(str(error)) from None

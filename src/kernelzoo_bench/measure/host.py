@@ -11,6 +11,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from ..schema.errors import UserError
 from .card import cards
 
 _LIBRARIES = ("torch", "triton", "liger-kernel", "flashinfer-python", "transformers")
@@ -35,12 +36,34 @@ def device_name(gpu: str | None) -> str:
 @cache
 def visible_gpus() -> list[tuple[str, str]]:
     """Return each one's model and UUID, in CUDA's order, without starting CUDA in this process."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not cards():
+    if not _expects_a_gpu():
         return []
     # Only torch knows which card it will pick, and whether its build can use one at all.
     asked = subprocess.run([sys.executable, "-c", _ASK_TORCH], capture_output=True, text=True)
     found = [] if asked.returncode else json.loads(asked.stdout.strip().rpartition("\n")[2])
+    if not found:
+        refuse_unusable_card(asked.stderr.strip().rpartition("\n")[2])
     return [(name, uuid) for name, uuid in found]
+
+
+def _expects_a_gpu() -> bool:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return not hidden and bool(cards())
+
+
+def refuse_unusable_card(detail: str = "") -> None:
+    """Call this where torch has found no GPU. Measuring the CPU instead would pass any gate."""
+    if _expects_a_gpu():
+        raise UserError(
+            f"The driver lists a GPU, but torch {installed_version('torch')} cannot use it"
+            f"{f' ({detail})' if detail else ''}. Install a CUDA build of torch that suits the "
+            'driver, and check CUDA_VISIBLE_DEVICES. To measure the CPU, set that to "".'
+        )
+
+
+def require_gpu() -> None:
+    if not visible_gpus():
+        raise UserError('The config has "require_gpu": true, and no GPU is visible here.')
 
 
 def measured_device() -> str:

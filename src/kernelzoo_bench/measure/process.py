@@ -28,6 +28,7 @@ def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
         package_digest=package_digest(package),
     )
     if not torch.cuda.is_available():
+        host.refuse_unusable_card()
         steady_cpu()
         return torch.device("cpu"), None, conditions
     from .triton_cache import share_triton_cache  # Imports Triton, which a CPU can do without.

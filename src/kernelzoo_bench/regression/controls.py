@@ -1,35 +1,35 @@
-"""Whether a change in our time also shows in a control, and so is the machine's doing.
+"""How far a control moved: something that no commit changes, timed beside ours.
 
-A control is something that no commit changes, timed beside ours: eager PyTorch or `Tensor.add_`.
+It is eager PyTorch, and for a host cost also `Tensor.add_`.
 """
 
 import math
 from collections.abc import Iterable
 from statistics import median
 
+from ..schema.metrics import Kind
 from ..schema.records import EAGER, Measurement
 
 
-def control_moved(
-    ratio: float, before: Iterable[Measurement], after: Iterable[Measurement], host_cost: bool
-) -> bool | None:
-    """Whether a control moved at least half as far as `ratio`, in logarithms; None if none ran."""
-    old, new = (_controls(side, host_cost) for side in (before, after))
-    shared = old.keys() & new.keys()
-    if not shared or ratio == 1:
-        return None
-    return any(math.log(new[name] / old[name]) / math.log(ratio) >= 0.5 for name in shared)
+def control_changes(
+    kind: Kind, before: Iterable[Measurement], after: Iterable[Measurement]
+) -> list[float]:
+    """Return the logarithm of after over before, for each control that both sides have."""
+    old, new = (_controls(kind, side) for side in (before, after))
+    return [math.log(new[name] / old[name]) for name in old if name in new]
 
 
-def _controls(measurements: Iterable[Measurement], host_cost: bool) -> dict[str, float]:
+def _controls(kind: Kind, measurements: Iterable[Measurement]) -> dict[str, float]:
     """Hosts that agree on `Tensor.add_` can differ threefold in a backward pass."""
     found: dict[str, list[float]] = {}
     for measurement in measurements:
         if eager := measurement.timings.get(EAGER):
             own = {EAGER: eager.latency_seconds}
-            if host_cost:
+            if kind == "host_time":
                 own = {EAGER: eager.host_seconds, "native": measurement.native_call_seconds}
+            elif kind == "device_time" and eager.looped:  # It times the host, not the card.
+                own = {}
             for name, samples in own.items():
-                if samples and (time := median(samples)):
+                if samples and (time := median(samples)) > 0:
                     found.setdefault(name, []).append(time)
     return {name: median(times) for name, times in found.items()}

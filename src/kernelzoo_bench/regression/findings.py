@@ -11,8 +11,8 @@ from . import causes
 from .causes import KINDS, OF_A_KERNEL
 
 _ORDER = (
-    *("wrong", "failing", "slower", "accepted", "environment", "dismissed"),
-    *("recovered", "faster", "fixed"),
+    *("wrong", "failing", "slower", "undecided", "accepted", "skipped", "retired"),
+    *("environment", "dismissed", "recovered", "faster", "fixed"),
 )
 _MOST_SUITES = 3
 _MOST_CAUSES = 4
@@ -30,6 +30,8 @@ class Effect:
     ratio: float | None
     causes: list[Cause]
     note: str = ""
+    first_ratio: float | None = None
+    """Its size before a part of it was undone."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,23 @@ def of_check(comparisons: Iterable[Comparison]) -> list[Finding]:
 
 
 def grouped(effects: Iterable[Effect]) -> list[Finding]:
-    groups: dict[_Key, list[Effect]] = defaultdict(list)
+    return [finding(own) for own in groups(effects)]
+
+
+def groups(effects: Iterable[Effect]) -> list[list[Effect]]:
+    """Return those of each cause together, the gravest first."""
+    found: dict[_Key, list[Effect]] = defaultdict(list)
     for effect in effects:
-        groups[effect.outcome, effect.note, _subject(effect)].append(effect)
+        found[effect.outcome, effect.note, _subject(effect)].append(effect)
     # One edit can change several kernels of an op, and which of them loses most varies by shape.
-    for key in sorted(groups, key=lambda key: len(groups[key])):
-        changed = {c.subject for e in groups[key] for c in e.causes if c.kind in OF_A_KERNEL}
+    for key in sorted(found, key=lambda key: len(found[key])):
+        changed = {c.subject for e in found[key] for c in e.causes if c.kind in OF_A_KERNEL}
         kin = [(*key[:2], (kernel,)) for kernel in sorted(changed)]
-        if key in kin and (other := next((k for k in kin if k != key and k in groups), None)):
-            groups[other] += groups.pop(key)
-    findings = map(_finding, groups.values())
-    return sorted(findings, key=lambda f: (_ORDER.index(f.outcome), -len(f.cases)))
+        if key in kin and (other := next((k for k in kin if k != key and k in found), None)):
+            found[other] += found.pop(key)
+    return sorted(
+        found.values(), key=lambda own: (_ORDER.index(own[0].outcome), -max(map(_size, own)))
+    )
 
 
 def failure(reason: str, what: str = "") -> Cause:
@@ -84,12 +92,14 @@ def _subject(effect: Effect) -> tuple[str, ...]:
     if not effect.causes:
         return "unknown", effect.metric, effect.case.partition(".")[0]
     first = effect.causes[0]
+    if first.kind == "environment" and effect.outcome != "environment":  # It explains nothing.
+        return "unknown", effect.metric, effect.case.partition(".")[0]
     if first.kind == "host":  # Only a large delay shows where it is, and the rest are of its kind.
         return ("host",)
     return (first.subject,) if first.subject else (first.kind,)
 
 
-def _finding(effects: list[Effect]) -> Finding:
+def finding(effects: list[Effect]) -> Finding:
     effects = sorted(effects, key=_size, reverse=True)
     by_metric = defaultdict(list)
     for effect in effects:
@@ -106,13 +116,16 @@ def _finding(effects: list[Effect]) -> Finding:
     leading = [c for effect in effects for c in effect.causes[:1] if c.kind in OF_A_KERNEL]
     for cause in shown + leading:
         texts.setdefault(cause.subject or cause.kind, cause.text)
+    note = effects[0].note
+    if first := effects[0].first_ratio:
+        note = f"{note} It was {units.percent(first)}, and is partly undone.".strip()
     return Finding(
         effects[0].outcome,
         f"{where}: {changes}" if changes else where,
         list(texts.values())[:_MOST_CAUSES],
         cases,
         [metric for metric in by_metric if metric],
-        effects[0].note,
+        note,
     )
 
 
@@ -133,4 +146,5 @@ def _vagueness(effect: Effect) -> tuple[int, bool]:
 
 
 def _suite(case: str) -> str:
-    return case.partition("(")[0]
+    """A plain benchmark's name ends with its function's, and a case's with its class's."""
+    return re.sub(r"\.(time|timeraw|mem|peakmem|track)_\w*$", "", case.partition("(")[0])

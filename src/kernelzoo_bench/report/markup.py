@@ -1,6 +1,8 @@
 """Tables and findings as terminal text or as Markdown."""
 
 import re
+import textwrap
+from typing import TYPE_CHECKING
 
 from tabulate import tabulate
 
@@ -8,6 +10,11 @@ from ..regression.findings import Finding
 from ..schema.metrics import metric_named
 from .tables import Table
 
+if TYPE_CHECKING:  # It imports NumPy, which `--help` should not wait for.
+    from ..regression.history.alarms import Alarm
+from ..regression.history.branches import Branch, Span
+
+WIDTH = 120
 # A zero-width space after these keeps GitHub from mentioning a user or linking an issue.
 _GITHUB_LINK = re.compile(r"[@#](?=\w)")
 
@@ -45,6 +52,39 @@ def markdown_list(items: list[str], indent: str = "") -> str:
 def plain_finding(finding: Finding) -> str:
     lines = [f"{label(finding).upper()}  {finding.title}", *_details(finding)]
     return "\n    ".join(lines)
+
+
+def span_lines(span: Span, branch: Branch) -> list[str]:
+    """Say which commit brought a step, or which can have."""
+    named = [f'{c[:8]} "{s}"' if (s := branch.subjects.get(c)) else c[:8] for c in span.named]
+    if not span.text:
+        return [f"At {named[0]}"]
+    return [span.text + (":" if named else "."), *(f"  {commit}" for commit in named)]
+
+
+def basis(alarm: "Alarm") -> str:
+    """Say what a step rests on."""
+    good, bad = (alarm.good or "")[:8], alarm.commits[-1][:8]
+    if alarm.evidence in ("checked", "crept"):
+        crept = " It crept in, and is half done by this commit." * (alarm.evidence == "crept")
+        return f"Confirmed by measuring again.{crept}"
+    if alarm.effect.outcome == "dismissed":
+        return "Measuring both commits again found no such change."
+    if alarm.evidence == "merged":
+        return f"On a branch that was merged, against {good}."
+    if alarm.evidence == "newest" and alarm.stands:
+        return f"Only the newest commit shows this. To confirm it: kernelzoo bisect {good} {bad}"
+    return f"Measured before at {good}." if good else "It has never run."
+
+
+def fitted(text: str) -> str:
+    """Wrap long lines under their own indent."""
+    lines = []
+    for line in plain(text).split("\n"):
+        indent = " " * (len(line) - len(line.lstrip()) + 2)
+        wrapped = textwrap.wrap(line, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+        lines += [line] if len(line) <= WIDTH else wrapped
+    return "\n".join(lines)
 
 
 def markdown_finding(finding: Finding) -> str:

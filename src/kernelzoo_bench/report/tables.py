@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 from ..schema import derive
 from ..schema.metrics import METRICS
 from ..schema.records import EAGER, OURS, Conditions, Measurement, Timing, is_cpu
-from ..schema.units import significant
+from ..schema.units import significant, size
 
 CellText = Callable[[Measurement], str]
 
@@ -37,7 +37,10 @@ def describe(conditions: Conditions) -> str:
 def progress(measurement: Measurement) -> str:
     if measurement.status != "ok":
         return f"{measurement.status}: {measurement.reason}"
-    return f"{_text(derive.latency(measurement), 'seconds')} µs"
+    rival = derive.fastest_peer(measurement) or EAGER
+    lead = f"{_text(derive.speedup(measurement, rival), 'x')} {rival}"
+    memory = size(measurement.timings[OURS].peak_bytes)
+    return f"{_text(derive.latency(measurement), 'seconds')} µs, {lead}, peak {memory}"
 
 
 def tables(measurements: list[Measurement]) -> list[Table]:

@@ -43,6 +43,10 @@ class Metric:
     exact_from: float | None = None
     """None for a noisy metric. An exact one is the same in every run, and values below this floor
     count as the floor."""
+    repeats_within: tuple[float, float] = (0.1, 0.1)
+    """How far two runs of the same code can differ, as fractions: on one card, and on two."""
+    spread_weight: float = 1
+    """How many interquartile ranges of a run's own samples are added to that."""
     control: str | None = None
     """The benchmark that shows the same change without the host's speed or the measured ceiling.
     If that held still, it was not the package that changed."""
@@ -80,6 +84,8 @@ DEVICE_TIME = Metric(
     kind="device_time",
     unit="seconds",
     threshold=0.02,
+    repeats_within=(0.02, 0.044),
+    spread_weight=0.4,  # At its power limit a card's samples swing, and their median repeats.
     benchmark="track_latency",
     samples=derive.latency,
     key="latency_seconds",
@@ -90,16 +96,27 @@ WALL_TIME = replace(
     DEVICE_TIME,
     name="wall_time",
     kind="wall_time",
+    spread_weight=3,  # A loop that waits for the host has wide samples, and follows the host.
     control="track_speedup",
     wall_clock_only=True,
     description="Wall time of one call, until the device has finished it.",
 )
-CPU_TIME = replace(DEVICE_TIME, name="cpu_time", kind="cpu_time", threshold=0.2, benchmark=None)
+HOST_CLOCK_REPEATS_WITHIN = (0.5, 0.75)
+CPU_TIME = replace(
+    DEVICE_TIME,
+    name="cpu_time",
+    kind="cpu_time",
+    threshold=0.2,
+    repeats_within=HOST_CLOCK_REPEATS_WITHIN,
+    spread_weight=1,
+    benchmark=None,
+)
 HOST_COST = Metric(
     name="host_cost",
     kind="host_time",
     unit="seconds",
     threshold=0.2,
+    repeats_within=HOST_CLOCK_REPEATS_WITHIN,
     control="track_host_cost_vs_native",
     host_clock=True,
     benchmark="track_host_cost",

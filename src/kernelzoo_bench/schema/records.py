@@ -1,5 +1,6 @@
 """What a measurement leaves behind."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +13,7 @@ EAGER = "eager"
 REQUEST_VARIABLE = "KERNELZOO_LARGE"
 NOT_REQUESTED = f"runs on request: set {REQUEST_VARIABLE}=1"
 """The reason for a skip that says nothing about the commit."""
+_MISSING_OP = re.compile(r"[\w.]+ has no [\w.]+|\w+\.[\w.]+ is not installed")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class Measurement:
     tokens: int = 0
     waited_seconds: list[float] = field(default_factory=list)
     """The samples of `time_call`, where a run asked for them."""
+
+    @property
+    def lacks_its_op(self) -> bool:
+        """Whether `require` skipped it. Other skips are the benchmark's or the machine's doing."""
+        return self.status == "skipped" and bool(_MISSING_OP.fullmatch(self.reason))
 
 
 @dataclass(frozen=True)

@@ -25,5 +25,13 @@ def size(count: float) -> str:
     return f"{significant(count / 1024**power)} {'KMG'[power - 1]}iB" if power else f"{count:.0f} B"
 
 
+def quantity(value: float, unit: str) -> str:
+    """Show a value in any of asv's units."""
+    if value >= 0 and unit in ("seconds", "bytes"):
+        return seconds(value) if unit == "seconds" else size(value)
+    suffix = {"x": "×", "%": "%", "unit": "", "relative": "", "": ""}.get(unit, f" {unit}")
+    return f"{value:.4g}{suffix}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "s")

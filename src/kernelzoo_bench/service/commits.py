@@ -7,7 +7,8 @@ from itertools import takewhile
 from ..asv.project import AsvProject
 from ..schema.units import counted
 from ..store.git import GitError, Repository
-from ..store.watch_log import WatchLog, WatchState
+from ..store.results import damaged_commits
+from ..store.watch_log import WatchLog
 
 EAGER_ATTEMPTS = 3
 # The fault may be the set-up's, so no commit is ever given up.
@@ -70,11 +71,16 @@ def queue_new(
     log.add_queued(dict(now), [c for c in dict.fromkeys(queued) if c not in watched.queued])
 
 
-def pending(repository: Repository, now: Mapping[str, str], watched: WatchState) -> list[str]:
+def pending(repository: Repository, now: Mapping[str, str], log: WatchLog) -> list[str]:
     """Return the tips and then the rest, newest first, without what no branch has any more."""
+    watched, folder = log.read(), log.path.parent
+    # A result that has since been damaged, or a tip's that is gone, is not measured.
+    lost = damaged_commits(folder)
+    lost |= {tip[:8] for tip in now.values() if not any(folder.glob(f"{tip[:8]}-*.json"))}
+    again = {commit for short in lost if (commit := repository.find(short))}
     waiting = {
         commit
-        for commit in watched.queued - watched.measured
+        for commit in (watched.queued - watched.measured) | again
         if len(watched.failures.get(commit, ())) < EAGER_ATTEMPTS
         or time.time() > watched.failed_at[commit] + _RETRY_SECONDS
     }

@@ -8,9 +8,9 @@ from ..asv.commands.publish import publish
 from ..asv.project import AsvProject
 from ..asv.sources import source_of
 from ..regression.history.source import load
+from ..regression.history.steps import Change
 from ..regression.history.tracks import Track
-from ..regression.rules.history_steps import Change
-from ..regression.triage.suspects import open_suspects
+from ..regression.triage.suspects import ends, open_suspects
 from ..regression.triage.triage import NotMeasured, Triage
 from ..report import markup
 from ..site.folder import SiteError
@@ -65,7 +65,7 @@ class Watcher:
         tips, tried = self._look(), set[str]()
         try:
             while True:
-                waiting = commits.pending(self._project.repository, tips, self._log.read())
+                waiting = commits.pending(self._project.repository, tips, self._log)
                 waiting = [commit for commit in waiting if commit not in tried]
                 # A tip goes before any triage, since it may already have the fix.
                 if not (waiting and waiting[0] in tips.values()):
@@ -154,14 +154,13 @@ class Watcher:
 
     def _tell(self, views: list[View], notes: list[str]) -> None:
         unresolved = [
-            (v, i) for v in views for i in v.incidents if i.stands and i.evidence != "newest"
+            (v, i) for v in views for i in v.incidents if i.stands and i.lead.evidence != "newest"
         ]
         self._regressed = bool(unresolved)
         texts = [*notes]
         for view, incident in unresolved:
-            commit = incident.commits[-1]
-            where = f'{commit[:8]} "{view.track.branch.subjects[commit]}"'
-            texts.append(f"At {where}: {markup.plain_finding(incident.finding)}")
+            where = "\n    ".join(markup.span_lines(incident.span, view.track.branch))
+            texts.append(f"{markup.plain_finding(incident.finding)}\n    {where}")
         for text in dict.fromkeys(texts):
             if text not in self._said:
                 self._said.add(text)
@@ -188,5 +187,4 @@ class Watcher:
 
 
 def _ends(suspects: list[Change]) -> tuple[str, ...]:
-    first = suspects[0]
-    return first.first_after.environment, first.last_before.commit, first.first_after.commit
+    return suspects[0].first_after.environment, *ends(suspects)

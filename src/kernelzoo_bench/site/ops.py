@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..regression.history.tracks import Track
-from ..regression.trends import Trend
+from ..regression.history.trends import Trend
 from ..schema import derive
 from ..schema.metrics import DEVICE_TIME, METRICS
 from ..schema.records import NOT_REQUESTED
@@ -82,7 +82,7 @@ def ops_of(track: Track) -> dict[str, Op]:
                 params = {key: str(value) for key, value in measurement.case.params.items()}
                 row_of(measurement.case.suite, name, params).measured = result
     place = track.branch.place
-    trends = track.history.trends.values()
+    trends = track.trends.values()
     for trend in sorted(trends, key=lambda r: place[next(reversed(r.series)).commit]):
         key, traits = trend.key, trend.traits
         op, _, method = key.benchmark.rpartition(".")

@@ -11,8 +11,7 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..regression import rules
-from ..regression.history.alarms import Incident
+from ..regression.history.alarms import Incident, worst_first
 from ..regression.history.health import NO_RESULTS, STATES, Health
 from ..regression.history.source import Loaded
 from ..report import markup
@@ -30,7 +29,7 @@ _GOOD, _NEUTRAL = "#1a7f37", "#656d76"
 
 def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
     templates = _templates()
-    speaking = [v for v in views if v.track.branch is views[0].track.branch and not v.superseded]
+    speaking = [v for v in views if v.track.branch is views[0].track.branch and not v.track.retired]
     lead = min(speaking, key=_authority, default=None)
     common = {"source": loaded.source, "views": views}
 
@@ -44,7 +43,7 @@ def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
 
     by_op = defaultdict(list)
     for view in views:
-        data = payload.OpData(view)
+        data = payload.OpData(view, [other for other in views if view.is_kin(other)])
         write(f"data/{view.id}.js", payload.script(view.id, payload.commits(view)))
         for name, op in view.ops.items():
             by_op[name].append(view)
@@ -83,6 +82,8 @@ def _templates() -> Environment:
         slug=names.slug,
         query=lambda values: urlencode(values, errors="replace"),
         label=markup.label,
+        basis=markup.basis,
+        worst_first=worst_first,
         percent=units.percent,
         seconds=units.seconds,
         size=units.size,
@@ -103,8 +104,8 @@ def _entries(views: list[View]) -> list[tuple[float, View, list[Incident]]]:
         track = view.track
         for incident in view.incidents:
             told = incident.stands or incident.finding.outcome == "recovered"
-            if told and incident.evidence != "newest":
-                commit, results = incident.commits[-1], track.results.results
+            if told and incident.lead.evidence not in ("newest", "merged"):
+                commit, results = incident.span.commits[-1], track.results.results
                 first = min(track.branch.first_from(commit, results), len(results) - 1)
                 new: Any = (results[first].date_ms, view, [])
                 entry = entries.setdefault((track.machine, track.environment, commit), new)
@@ -140,8 +141,7 @@ def _copy_assets(folder: Path) -> None:
     if not (plotly and plotly.origin):
         raise SiteError("plotly is not installed, and the charts need its script")
     (folder / "assets").mkdir()
-    rule = Path(rules.__file__).with_name("two_points.js")
-    for file in (*Path(__file__).with_name("static").iterdir(), rule):
+    for file in Path(__file__).with_name("static").iterdir():
         (folder / "assets" / file.name).write_text(
             f"/* {MARK} */\n{file.read_text(encoding='utf-8')}", encoding="utf-8"
         )

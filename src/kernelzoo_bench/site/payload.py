@@ -5,13 +5,17 @@ They are scripts, since a page that is opened from a file may load those but may
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from ..regression.trends import Trend
+from ..regression.history.alarms import Alarm
+from ..regression.history.steps import absence
+from ..regression.history.trends import Trend
 from ..schema.metrics import DEVICE_TIME, OTHER_TIMES
 from ..schema.records import OURS, Measurement
 from ..store.results import Result, SeriesId
+from . import verdicts
 from .ops import METRIC_TITLES, Op, Row
 from .views import View
 
@@ -32,14 +36,17 @@ def commits(view: View) -> list[list[Any]]:
 class OpData:
     """A list of values follows the op's commits, with null for none and false for a failure."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, view: View, kin: list[View]) -> None:
+        """`kin` are the same machine and environment on other branches."""
+        self._view, self._kin = view, kin
+        self._alarms: dict[SeriesId | None, list[Alarm]] = defaultdict(list)
         self._index = {result: n for n, result in enumerate(view.track.results.results)}
         self._marks: dict[SeriesId | None, list[Any]] = defaultdict(list)
         for alarm in view.alarms:
             self._marks[alarm.series].append((alarm.effect, alarm.commits[-1]))
+            self._alarms[alarm.series].append(alarm)
         judged = {alarm.series for alarm in view.alarms}
-        for change in view.track.history.changes:
+        for change in view.track.changes:
             if change.series not in judged:
                 self._marks[change.series].append((change, change.first_after.commit))
 
@@ -80,31 +87,34 @@ class OpData:
             "unit": "" if unit == "unit" else unit,
             "sign": newest.sign,
             "derived": newest.derived,
-            "threshold": newest.threshold,
             "versions": [self._version(metric, row, r, results) for r in row.metrics[metric]],
         }
 
     def _version(
         self, metric: str, row: Row, trend: Trend, results: list[Result]
     ) -> dict[str, Any]:
-        series, levels = trend.series, trend.levels
-        at = [number for number, result in enumerate(results) if result in trend.points]
-        values = [
-            series.get(r) is not None and _short(series[r]) if r in series else None
-            for r in results
-        ]
+        track, levels = self._view.track, trend.levels
+        staircase, number = track.staircases[trend.key], {r: n for n, r in enumerate(results)}
+        at = [number[result] for result in trend.points]
         version: dict[str, Any] = {
             "version": trend.key.version,
-            "values": values,
+            "values": list(self._values(trend, results)),
             "noise": _short(levels.noise),
             "levels": [
-                [at[start], at[end - 1], _short(value)]
-                for start, end, value in zip(
-                    levels.edges, levels.edges[1:], levels.values, strict=False
-                )
+                [number[own.results[0]], number[own.results[-1]], _short(own.value)]
+                for own in staircase.levels
             ],
             "steps": self._steps(trend, results),
         }
+        if merged := [number[result] for result in trend.values if result not in trend.points]:
+            version["merged"] = merged
+        if not trend.derived:
+            table = verdicts.own_verdicts(staircase, track, self._alarms.get(trend.key, []))
+            version["verdicts"] = {self._view.id: table} | {
+                other.id: verdicts.verdicts_across(staircase, other.track.staircases[trend.key])
+                for other in self._kin
+                if trend.key in other.track.staircases
+            }
         if levels.noise is None and metric in _SAMPLES:
             quartiles = {n: results[n].journal.cases.get(row.name) for n in at}
             version["quartiles"] = [
@@ -113,6 +123,16 @@ class OpData:
                 if m and OURS in m.timings and (own := _SAMPLES[metric](m))
             ]
         return version
+
+    def _values(self, trend: Trend, results: list[Result]) -> Iterator[float | bool | None]:
+        has_run = False
+        for result in results:
+            if (value := trend.series.get(result)) is not None:
+                has_run = True
+                yield _short(value)
+            else:
+                gone = absence(trend.key, result, self._view.track.results, has_run)
+                yield False if gone and gone[0] == "failing" else None
 
     def _steps(self, trend: Trend, results: list[Result]) -> list[dict[str, Any]]:
         steps = []

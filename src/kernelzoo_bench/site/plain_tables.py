@@ -17,16 +17,10 @@ def _cells(row: Row) -> dict[str, str]:
     for metric, trends in row.metrics.items():
         trend = trends[-1]
         newest = next(reversed(trend.series.values()))
-        text = "failed" if newest is None else _text(newest, trend.traits.get("unit", ""))
+        text = "failed" if newest is None else units.quantity(newest, trend.traits.get("unit", ""))
         cells[METRIC_TITLES.get(metric, metric).lower() or "newest"] = text
         if not metric:
             noise = trend.levels.noise
             cells["noise"] = f"±{noise:.1%}" if noise else ""
             cells["runs"] = str(len(trend.points))
     return cells
-
-
-def _text(value: float, unit: str) -> str:
-    if value >= 0 and unit in ("seconds", "bytes"):
-        return units.seconds(value) if unit == "seconds" else units.size(value)
-    return f"{value:.4g} {'' if unit == 'unit' else unit}".strip()

@@ -47,8 +47,11 @@ class View:
     source: Source
     title: str
     """No more than tells it from the other tracks."""
-    superseded: bool
-    """Whether this machine has gone on in another environment."""
+
+    def is_kin(self, other: "View") -> bool:
+        """Whether it is this machine and environment, on another branch."""
+        own, theirs = ((view.track.machine, view.track.environment) for view in (self, other))
+        return own == theirs and other is not self
 
     @cached_property
     def id(self) -> str:
@@ -165,9 +168,7 @@ def views_of(tracks: list[Track], source: Source) -> list[View]:
         kin = [t for t in tracks if t.branch is track.branch and t.machine == track.machine]
         parts = [track.machine, *[track.environment] * (len(kin) > 1)]
         parts += [track.branch.name] * several_branches
-        place = track.branch.place
-        superseded = any(place[t.newest.commit] > place[track.newest.commit] for t in kin)
-        views.append(View(track, source, " · ".join(parts), superseded))
+        views.append(View(track, source, " · ".join(parts)))
     return views
 
 

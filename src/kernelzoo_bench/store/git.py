@@ -63,6 +63,16 @@ class Repository:
         lines = self.git("log", *order, "--format=%H %s", commit, "--").split("\n")
         return dict(line.partition(" ")[::2] for line in lines)
 
+    def first_parents(self, commit: str) -> dict[str, str]:
+        """Return the first parent of a commit and of all before it. A root has none."""
+        lines = map(str.split, self.git("rev-list", "--parents", commit, "--").splitlines())
+        return {own: parents[0] for own, *parents in lines if parents}
+
+    def touching(self, commit: str, paths: Sequence[str]) -> set[str]:
+        """Return those of a commit's past that change `paths`, with the merges that do."""
+        anywhere = self.git("rev-list", "--full-history", "--no-merges", commit, "--", *paths)
+        return {*anywhere.split(), *self.line(commit, paths)}
+
     def line(self, revisions: str, paths: Sequence[str] = ()) -> list[str]:
         """Return a range's first parents, oldest first. With `paths`, those that touch them."""
         options = ("--first-parent", "--reverse", "--end-of-options")

@@ -5,15 +5,16 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..schema.errors import UserError
-from ..schema.metrics import CONTROL_TRAIT
 from .journal import Contents, Journal
 from .jsonl import JournalError
+from .traits import labels, listed_traits, traits_by_name
 
 MOST_BYTES = 32 << 20
 """Of one file. The whole of kernelzoo's suite takes about a fiftieth of this for a commit."""
@@ -30,7 +31,10 @@ class ResultsError(UserError):
 
 
 class NoResults(ResultsError):
-    pass
+    @classmethod
+    def at(cls, folder: Path) -> "NoResults":
+        there = "has no MACHINE/COMMIT-ENV.json" if folder.is_dir() else "is not a folder"
+        return cls(f"{folder} {there}; expected the results folder of an asv project")
 
 
 @dataclass(eq=False)
@@ -61,6 +65,21 @@ class Result:
         if damaged := contents.unreadable_lines:
             self.complain(f"{journal.path}: {len(damaged)} damaged line(s), from line {damaged[0]}")
         return contents
+
+    @cached_property
+    def spreads(self) -> dict[tuple[str, tuple[str, ...]], float]:
+        """The upper quartile over the lower, by benchmark and parameters, where asv stored them."""
+        found = {}
+        with suppress(OSError, ValueError, *_MALFORMED):
+            data = json.loads(self.path.read_bytes())
+            for benchmark, values in data["results"].items():
+                row = dict(zip(data["result_columns"], values, strict=False))
+                cells = itertools.product(*map(labels, row.get("params") or []))
+                quartiles = (row.get(name) or [] for name in ("stats_q_25", "stats_q_75"))
+                for params, low, high in zip(cells, *quartiles, strict=False):
+                    if low and high and 0 < low <= high:
+                        found[benchmark, params] = high / low
+        return found
 
 
 @dataclass(frozen=True)
@@ -95,6 +114,8 @@ class Results:
     """Each one's traits, from benchmarks.json."""
     skipped: list[str] = field(default_factory=list)
     """The files that could not be read, and why."""
+    passed_over: dict[SeriesId, list[Result]] = field(default_factory=dict)
+    """Where a plain asv benchmark was skipped. For a kernel's case, the journal says so."""
 
     def only(self, kept: Iterable[Result]) -> "Results":
         """Return some of the results, in the order given."""
@@ -104,7 +125,12 @@ class Results:
         for key, points in self.series.items():
             if (key.machine, key.environment) in lines and (own := points.keys() & place.keys()):
                 series[key] = {r: points[r] for r in sorted(own, key=place.__getitem__)}
-        return Results(list(place), series, self.benchmarks, self.skipped)
+        return replace(self, results=list(place), series=series)
+
+    def traits(self, key: SeriesId) -> dict[str, Any]:
+        if key.benchmark in self.benchmarks:
+            return self.benchmarks[key.benchmark]
+        return traits_by_name(key.benchmark, key.case in next(iter(self.series[key])).journal.cases)
 
     def is_current(self, key: SeriesId) -> bool:
         """Whether a run would add to this series. Without a list of benchmarks, any might."""
@@ -127,13 +153,15 @@ def results_in(folder: Path) -> Path:
 
 
 def read_results(
-    folder: Path, order: Callable[[list[Result]], list[Result]] | None = None
+    folder: Path,
+    order: Callable[[list[Result]], list[Result]] | None = None,
+    machine: str | None = None,
 ) -> Results:
     """`order` sorts the results and can leave some out. The default is by the commits' dates."""
     files = sorted(path for path in folder.glob("*/*.json") if path.name != "machine.json")
+    files = [path for path in files if machine in (None, path.parent.name)]
     if not files:
-        there = "has no MACHINE/COMMIT-ENV.json" if folder.is_dir() else "is not a folder"
-        raise NoResults(f"{folder} {there}; expected the results folder of an asv project")
+        raise NoResults.at(folder)
     results = Results()
     rows: dict[Result, list[_Row]] = {}
     taken: dict[tuple[str, str, str], Path] = {}
@@ -164,8 +192,24 @@ def read_results(
             for key, value in zip(*row, strict=True):
                 if value is None or math.isfinite(value):
                     series[key][result] = value
+                elif not results.benchmarks.get(key.benchmark, {}).get("kernel_case"):
+                    results.passed_over.setdefault(key, []).append(result)
     results.series = dict(series)
     return results
+
+
+def damaged_commits(machine_folder: Path) -> set[str]:
+    """Return the first eight digits of the commits whose result files are not whole."""
+    files = ((path, path.stat()) for path in machine_folder.glob("*-*.json") if path.is_file())
+    return {p.name[:8] for p, stat in files if not _is_json(p, stat.st_mtime_ns, stat.st_size)}
+
+
+@lru_cache(100_000)
+def _is_json(path: Path, _changed_at: int, size: int) -> bool:
+    try:
+        return size > MOST_BYTES or isinstance(json.loads(path.read_bytes()), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def check_size(path: Path) -> None:
@@ -178,13 +222,8 @@ def check_size(path: Path) -> None:
 
 
 def _traits(given: dict[str, Any]) -> dict[str, Any]:
-    traits = {key: value for key, value in given.items() if value is not None}
-    for key in traits.keys() & {"unit", "version", "pretty_name", "type", CONTROL_TRAIT}:
-        traits[key] = str(traits[key])
-    if "params" in traits:
-        traits["params"] = [list(map(str, axis)) for axis in traits["params"]]
-        _count_cells(traits["params"], 0)
-    traits["param_names"] = list(map(str, traits.get("param_names", [])))
+    traits = listed_traits(given)
+    _count_cells(traits.get("params", []), 0)
     return traits
 
 
@@ -211,7 +250,7 @@ def _rows(
             row = row | {"version": data.get("benchmark_version", {}).get(benchmark)}
         else:
             row = dict(zip(data["result_columns"], row, strict=False))
-        axes = tuple(tuple(map(str, axis)) for axis in row.get("params") or [])
+        axes = tuple(map(labels, row.get("params") or []))
         count = _count_cells(axes, count)
         version = str(row["version"]) if row.get("version") else None
         own = keys(result.machine, result.environment, benchmark, axes, version)

@@ -1,18 +1,22 @@
 """A tracked project: its repository, its folders and its settings."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import json5
 
+from ..measure.host import require_gpu
 from ..schema.errors import UserError
 from ..store.git import GitError, Repository
 from ..store.lock import run_lock
 from ..store.packages import uses_triton
 from .policy import Acceptance, Policy
+from .waivers import Waivers
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,13 @@ class Project:
     benchmark_dir: Path
     results_dir: Path
     env_dir: Path
-    check_settings: Any
-    """The config's "check", as it was written."""
+    settings: Mapping[str, Any]
+    """The whole config."""
     html_dir: Path
+
+    @property
+    def check_settings(self) -> Any:
+        return self.settings.get("check", {})
 
     @property
     def package(self) -> str:
@@ -56,6 +64,18 @@ class Project:
             return Policy.from_settings(self.check_settings)
         except ValueError as error:
             raise UserError(f"{self.config_file}: {error}") from None
+
+    @property
+    def waivers(self) -> Waivers:
+        try:
+            return Waivers.from_settings(self.settings, self.repository, cache(self.accepted_at))
+        except ValueError as error:
+            raise UserError(f"{self.config_file}: {error}") from None
+
+    def check_device(self) -> None:
+        """Call this before measuring."""
+        if self.settings.get("require_gpu"):
+            require_gpu()
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Wait for any other run or check here, which would share the GPU."""

@@ -23,7 +23,7 @@ from asv.plugins.summarygrid import SummaryGrid
 from asv.publishing import OutputPublisher
 
 from ...regression.history.source import Loaded
-from ...regression.trends import Trend
+from ...regression.history.trends import Trend
 from ...site.pages import CLASSIC_PAGE
 from ...site.views import View
 from ...store.git import GitError
@@ -182,7 +182,7 @@ def _add_graphs(
     line = dict.fromkeys(params) | _line(view.track.newest, view)
     own: dict[str, _Graph] = {}
     drawn = {}
-    for key, trend in view.track.history.trends.items():
+    for key, trend in view.track.trends.items():
         name = key.benchmark
         if name in benchmarks and trend.points and view.track.results.is_current(key):
             if name not in own:
@@ -204,7 +204,7 @@ def _regressions(
         key, ratio = alarm.series, alarm.effect.ratio
         if not (key in drawn and key and ratio and alarm.stands and alarm.evidence != "newest"):
             continue
-        graph, points = drawn[key], view.track.history.trends[key].points
+        graph, points = drawn[key], view.track.trends[key].points
         before = [r for r in points if place[r.commit] < place[alarm.commits[0]]]
         after = [r for r in points if place[r.commit] >= place[alarm.commits[-1]]]
         if before and after:

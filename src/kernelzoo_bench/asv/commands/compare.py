@@ -1,27 +1,74 @@
-"""`asv compare`: this machine's results of two commits, with an exit code that means something."""
+"""`asv compare` and `asv continuous`, with our verdict and an exit code that means something."""
 
+import argparse
+import itertools
+import math
 import shlex
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from asv import util
+from asv.commands import make_argparser
 from asv.commands.compare import Compare
+from asv.commands.continuous import Continuous
+from asv.commands.run import Run
 from asv.console import log
 from asv.environment import get_environments
-from asv.machine import iter_machine_files
-from asv.repo import NoSuchNameError, get_repo
-from asv.results import iter_results_for_machine_and_hash
+from asv.repo import get_repo
 
+from ...report.markup import plain
+from ...schema.errors import UserError
+from ...store.git import Repository
+from ...store.results import NoResults, Result, Results, SeriesId, read_results
+from .. import storage
 from ..machine import machine_name
 from ..patching import wrap_classmethod
-from .comparison_table import print_table
 
 _CANNOT_JUDGE = 2
+_SOME_FAILED = 2
+_TABLE_OPTIONS = ("factor", "split", "only_changed", "sort", "use_stats")
+
+
+@dataclass(frozen=True)
+class _Table:
+    """asv's options for a comparison."""
+
+    factor: float | None = None
+    split: bool = False
+    only_changed: bool = True
+    sort: str = "default"
+    use_stats: bool = True
 
 
 def install() -> None:
-    wrap_classmethod(Compare, "run", _compare)
-    Compare.print_table = staticmethod(print_table)
+    wrap_classmethod(Compare, "run", _compare, exit_code=_CANNOT_JUDGE)
+    wrap_classmethod(Continuous, "run", _continuous, exit_code=_CANNOT_JUDGE)
+    for command in (Compare, Continuous):
+        wrap_classmethod(command, "run_from_conf_args", _as_typed, exit_code=_CANNOT_JUDGE)
+
+
+def _as_typed(
+    stock: Callable[..., Any], conf: Any, args: argparse.Namespace, **options: Any
+) -> Any:
+    """asv has read the command line before it loads us, and cannot tell a default from a choice."""
+    parser, commands = make_argparser()
+    if name := next((word for word in sys.argv[1:] if word in ("compare", "continuous")), None):
+        commands.choices[name].set_defaults(factor=None, only_changed=True)
+        commands.choices[name].conflict_handler = "resolve"
+        machines = commands.choices[name].add_argument_group()
+        machines.add_argument("--machine", "-m", action="append", default=[])
+        typed = parser.parse_args()
+        if len(set(typed.machine)) > 1:
+            raise UserError(
+                f"-m is given as {' and '.join(typed.machine)}, and both commits are read from one "
+                "machine. Name one."
+            )
+        args.factor, args.only_changed = typed.factor, typed.only_changed
+    if args.factor is not None and not 1 <= args.factor < math.inf:
+        raise UserError(f"--factor is {args.factor:g}; expected 1 or more, as 1.05 for 5%")
+    return stock(conf, args, **options)
 
 
 def _compare(
@@ -33,82 +80,135 @@ def _compare(
     env_spec: list[str] | None = None,
     **options: Any,
 ) -> int:
-    repo = get_repo(conf)
+    environments = None
+    if env_spec:
+        named = get_environments(conf, env_spec, verbose=False)
+        environments = {*env_spec, *(environment.name for environment in named)}
+    return _judge(conf, (hash_1, hash_2), machine_name(machine), environments, _Table(**options))
+
+
+def _continuous(
+    stock: Callable[..., Any],
+    conf: Any,
+    branch: str | None = None,
+    base: str | None = None,
+    **options: Any,
+) -> int:
+    """Unlike asv's own, it goes on to the verdict when a case has failed."""
+    table = _Table(**{name: options.pop(name) for name in _TABLE_OPTIONS if name in options})
+    repo, ran = get_repo(conf), dict[str, Any]()
+    repo.pull()
+    head = branch or repo.get_branch_name(conf.branches[0])
+    revisions = base or f"{head}^", head
+    commits = [Repository(Path(repo._path)).commit(revision) for revision in reversed(revisions)]
+    # It reads back what its run stored, so the scratch folder has to outlast that run.
+    with storage.discarding(conf, bool(options.get("quick"))):
+        if Run.run(conf, range_spec=commits, _returns=ran, **options) not in (
+            None,
+            0,
+            _SOME_FAILED,
+        ):
+            return _CANNOT_JUDGE
+        log.flush()
+        print()
+        environments = {environment.name for environment in ran["environments"]}
+        machine, wanted = ran["machine_params"]["machine"], _selected(ran["benchmarks"])
+        return _judge(conf, revisions, machine, environments, table, wanted)
+
+
+def _selected(benchmarks: Any) -> Callable[[SeriesId], bool]:
+    chosen = {
+        (name, params)
+        for name, benchmark in benchmarks.items()
+        for selection in [benchmarks.benchmark_selection.get(name)]
+        for index, params in enumerate(itertools.product(*benchmark["params"]))
+        if selection is None or index in selection
+    }
+    return lambda key: (key.benchmark, key.params) in chosen
+
+
+def _judge(
+    conf: Any,
+    revisions: tuple[str, str],
+    machine: str,
+    environments: set[str] | None,
+    table: _Table,
+    wanted: Callable[[SeriesId], bool] = lambda key: True,
+) -> int:
+    # These bring NumPy, which no other asv command should wait for.
+    from ...regression.history.comparison import Options, compare_stored
+    from ...report.comparison import listing, summary
+    from ..project import project_of_loaded
+    from ..sources import source_of
+
+    project = project_of_loaded(conf)
+    source = source_of(project)
     try:
-        name = machine_name(machine)
-        sides = [_results(conf, repo, name, revision) for revision in (hash_1, hash_2)]
-        before, after = _paired(conf, name, env_spec, *sides)
-        commits = [side[0].commit_hash for side in (before, after)]
-        print(f"Machine: {name} ({before[0].params.get('device', 'device not recorded')})")
-        worsened, _ = print_table(
-            conf,
-            hash_1=commits[0],
-            hash_2=commits[1],
-            resultset_1=_rows(before),
-            resultset_2=_rows(after),
-            commit_names={commit: repo.get_name_from_hash(commit) for commit in commits},
-            **options,
-        )
-    except util.UserError as error:
-        log.error(str(error))
-        return _CANNOT_JUDGE
-    return int(worsened)
+        results = read_results(source.results_dir, machine=machine)
+    except NoResults:
+        results = Results()
+    sides = [
+        _results_of(own, results, project.repository, source.results_dir, machine)
+        for own in revisions
+    ]
+    pairs = _paired(machine, environments, *sides)
+    options = Options(table.factor, table.use_stats, wanted)
+    comparison = compare_stored(source, results, pairs, options)
+    names = {
+        side[0].commit: revision
+        for side, revision in zip(sides, revisions, strict=True)
+        if not side[0].commit.startswith(revision)
+    }
+    log.flush()
+    print(summary(comparison, names))
+    if table.split or not table.only_changed:
+        print(f"\n{listing(comparison, table.sort, table.split)}")
+    elif comparison.rows:
+        print("--no-only-changed lists every benchmark.")
+    return comparison.exit_code
 
 
-def _results(conf: Any, repo: Any, machine: str, revision: str) -> list[Any]:
-    try:
-        commit = repo.get_hash_from_name(revision)
-    except (NoSuchNameError, util.ProcessError):
-        commit = None  # It may still be the hash of a measured commit that this clone lacks.
-
-    def on(name: str) -> list[Any]:
-        found = iter_results_for_machine_and_hash(conf.results_dir, name, commit or revision)
-        return [result for result in found if result.get_all_result_keys()]
-
-    if results := on(machine):
-        return results
-    known = [util.load_json(path)["machine"] for path in iter_machine_files(conf.results_dir)]
-    others = [f"-m {name}" for name in sorted(known) if on(name)]
-    if commit is None and not others:
-        raise util.UserError(f"{revision!r} is not a commit of this repository.")
-    raise util.UserError(
+def _results_of(
+    revision: str, results: Results, repository: Repository, folder: Path, machine: str
+) -> list[Result]:
+    commit = repository.find(revision)  # Or the hash of a measured commit that this clone lacks.
+    start = commit or revision
+    filled = {result for series in results.series.values() for result in series}
+    own = [
+        r
+        for r in results.results
+        if r.commit.startswith(start) and (r in filled or r.journal.cases)
+    ]
+    if len({result.commit for result in own}) > 1:
+        raise UserError(f"{revision!r} is the start of several measured commits.")
+    if own:
+        return own
+    stored = {
+        path.parent.name for path in folder.glob("*/*-*.json") if path.name.startswith(start[:8])
+    }
+    others = [f"-m {shlex.quote(name)}" for name in sorted(stored - {machine})]
+    if commit is None and not stored:
+        raise UserError(f"{revision!r} is not a commit of this repository.")
+    lines = [
         f"{revision} has no results on {machine}. "
-        f"Measure it with: asv run {shlex.quote(revision + '^!')}"
-        + (f"\nOr compare another machine's results: {' or '.join(others)}" if others else "")
-    )
+        f"Measure it with: asv run {shlex.quote(revision + '^!')}",
+        *(f"Skipped {text}" for text in results.skipped if start[:8] in text),
+        *[f"Or compare another machine's results: {' or '.join(others)}"] * bool(others),
+    ]
+    raise UserError(plain("\n".join(lines)))
 
 
 def _paired(
-    conf: Any, machine: str, env_spec: list[str] | None, before: list[Any], after: list[Any]
-) -> tuple[list[Any], list[Any]]:
-    """Return the results of both sides in the environments that they share, in the same order."""
-    first, second = ({result.env_name: result for result in side} for side in (before, after))
-    shared = sorted(first.keys() & second.keys())
-    if env_spec:
-        asked = {*env_spec, *(env.name for env in get_environments(conf, env_spec, verbose=False))}
-        shared = [name for name in shared if name in asked]
+    machine: str, wanted: set[str] | None, before: list[Result], after: list[Result]
+) -> list[tuple[Result, Result]]:
+    """Return the results of both sides in each environment that they share."""
+    first, second = ({result.environment: result for result in side} for side in (before, after))
+    shared = sorted(name for name in first.keys() & second.keys() if not wanted or name in wanted)
     if not shared:
-        commits = [side[0].commit_hash[:8] for side in (before, after)]
-        raise util.UserError(
+        commits = [side[0].commit[:8] for side in (before, after)]
+        raise UserError(
             f"On {machine}, {commits[0]} was measured in {', '.join(first)} and {commits[1]} in "
             f"{', '.join(second)}, so a difference could be the environment's. "
             f"Measure both in this one with: asv continuous {commits[0]} {commits[1]}"
         )
-    return [first[name] for name in shared], [second[name] for name in shared]
-
-
-def _rows(results: list[Any]) -> Iterator[tuple[Any, ...]]:
-    """Yield results in the form that `asv continuous` hands to `print_table`."""
-    for result in results:
-        for key in result.get_all_result_keys():
-            params = result.get_result_params(key)
-            yield (
-                key,
-                params,
-                result.get_result_value(key, params),
-                result.get_result_stats(key, params),
-                result.get_result_samples(key, params),
-                result.benchmark_version.get(key),
-                result.params["machine"],
-                result.env_name,
-            )
+    return [(first[name], second[name]) for name in shared]

@@ -10,6 +10,8 @@ from asv import util
 from .. import storage
 from ..measuring.commit_run import CommitRunner
 from ..patching import replaced, wrap_classmethod
+from ..progress import Progress
+from ..project import project_of_loaded
 
 
 def install() -> None:
@@ -17,8 +19,11 @@ def install() -> None:
 
 
 def _find(stock: Callable[..., Any], conf: Any, *args: Any, **options: Any) -> Any:
+    project_of_loaded(conf).check_device()
+    progress = Progress()
+
     def run_benchmarks(benchmarks: Any, env: Any, **run_options: Any) -> Any:
-        results = CommitRunner(conf)(benchmarks, env, **run_options)
+        results = CommitRunner(conf, progress)(benchmarks, env, **run_options)
 
         def badness(name: str, params: Any) -> list[float | None]:
             """The search looks for a rise, among the parameters that were asked for."""
@@ -33,6 +38,7 @@ def _find(stock: Callable[..., Any], conf: Any, *args: Any, **options: Any) -> A
 
     with (
         storage.exclusive(conf),
+        progress.listening(),
         storage.discarding(conf, bool(options.get("skip_save"))),
         replaced(asv.commands.find, "run_benchmarks", run_benchmarks),
     ):

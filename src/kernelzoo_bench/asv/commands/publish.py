@@ -60,7 +60,7 @@ def publish(source: "Source", site: Path, conf: Any = None, repo: Any = None) ->
 def _publish(
     stock: Callable[..., Any], conf: Any, range_spec: Any = None, pull: bool = True
 ) -> None:
-    from ..project import project_of
+    from ..project import project_of_loaded
     from ..sources import source_of
 
     repo = get_repo(conf)
@@ -70,7 +70,7 @@ def _publish(
     if pull:
         repo.pull()
     try:
-        source = source_of(project_of(conf, Path(getattr(conf, "file", "asv.conf.json")).resolve()))
+        source = source_of(project_of_loaded(conf))
         if range_spec is not None:
             listed = isinstance(range_spec, list)
             wanted = set(range_spec if listed else repo.get_hashes_from_range(range_spec))

@@ -1,4 +1,4 @@
-"""`asv run` and `asv continuous`: which commits are measured, and what is stored."""
+"""`asv run`: which commits are measured, and what is stored."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,24 +7,27 @@ from typing import Any
 
 import asv.commands.run
 from asv import util
-from asv.commands.continuous import Continuous
 from asv.console import log
 from asv.environment import get_environments, is_existing_only
 from asv.repo import get_repo
 from asv.results import iter_results_for_machine
 
 from ...store.journal import Journal
+from ...store.results import damaged_commits
 from .. import storage
 from ..environment import package_dirs
 from ..machine import machine_name
 from ..measuring.commit_run import CommitRunner
 from ..patching import replaced, wrap_classmethod
+from ..progress import Progress
+from ..project import project_of_loaded
 from . import branches
+
+_NOT_RUN = 1
 
 
 def install() -> None:
     wrap_classmethod(asv.commands.run.Run, "run", _run)
-    wrap_classmethod(Continuous, "run", _continuous)
 
 
 def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options: Any) -> Any:
@@ -33,38 +36,52 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
             "--set-commit-hash would store whatever is installed under that commit's name. "
             "Commit the code and use `asv run`, or measure it unstored with `kernelzoo bench`."
         )
+    project_of_loaded(conf).check_device()
     environments = list(get_environments(conf, options.get("env_spec"), verbose=False))
     no_commit = is_existing_only(environments)
     unsaved = bool(no_commit or options.get("quick") or options.get("dry_run"))
     # asv itself would skip a whole benchmark that has any result, with the cases that it lacks.
     skipping = options.pop("skip_successful", False) or range_spec in (None, "NEW")
+    progress, ran = Progress(), options.setdefault("_returns", {})
     runner = CommitRunner(
         conf,
+        progress,
         only_missing=options.pop("only_missing", skipping),
         only_routine=not options.get("bench"),
     )
-    with storage.exclusive(conf):
+    stock_count = log.set_nitems
+
+    def count_benchmarks(count: int) -> None:
+        """asv's percentage would stand still while the cases are measured."""
+        if not any(benchmark.get("kernel_case") for benchmark in ran["benchmarks"].values()):
+            stock_count(count)
+
+    queue, base = None, None
+    with storage.exclusive(conf), progress.listening():
         if not no_commit:
             conf.branches = branches.followed(conf)
             if range_spec is None:
                 range_spec = _tips(conf)
+                base = conf.branches[0] if len(range_spec) > 1 and not unsaved else None
             elif range_spec == "NEW":
-                names = {environment.name for environment in environments}
-                range_spec = _new_commits(conf, machine_name(options.get("machine")), names)
+                machine = machine_name(options.get("machine"))
+                queue = Path(conf.env_dir, f"new-{machine}.txt")
+                range_spec = _new_commits(conf, machine, {own.name for own in environments}, queue)
                 if not range_spec:
                     log.info("No new commits: this machine has measured the tip of each branch.")
                     return 0
+                if not unsaved:  # Once the tip is measured, it hides the commits before it.
+                    queue.write_text("\n".join(range_spec))
         with (
             storage.discarding(conf, unsaved),
             replaced(asv.commands.run, "run_benchmarks", runner),
+            replaced(log, "set_nitems", count_benchmarks),
         ):
-            return stock(conf, range_spec, **options)
-
-
-def _continuous(stock: Callable[..., Any], conf: Any, **options: Any) -> Any:
-    # It reads back what its run stored, so the scratch folder has to outlast that run.
-    with storage.discarding(conf, bool(options.get("quick"))):
-        return stock(conf, **options)
+            code = stock(conf, range_spec, **options)
+        if queue and not unsaved and code != _NOT_RUN:
+            queue.unlink()
+        progress.summarise(base)
+    return code
 
 
 def _tips(conf: Any) -> list[str]:
@@ -79,8 +96,11 @@ def _tips(conf: Any) -> list[str]:
     return list(dict.fromkeys(map(repo.get_hash_from_name, names)))
 
 
-def _new_commits(conf: Any, machine: str, environments: set[str]) -> list[str]:
-    """As asv's NEW, but another machine's results and a killed run's do not count as done."""
+def _new_commits(conf: Any, machine: str, environments: set[str], queue: Path) -> list[str]:
+    """As asv's NEW, but another machine's results and a killed run's do not count as done.
+
+    `queue` lists the commits that such a run had set out to measure.
+    """
     started, finished = set(), Counter[str]()
     for result in iter_results_for_machine(conf.results_dir, machine):
         if result.env_name in environments:
@@ -90,5 +110,8 @@ def _new_commits(conf: Any, machine: str, environments: set[str]) -> list[str]:
     done = {commit for commit, count in finished.items() if count == len(environments)}
     repo = get_repo(conf)
     repo.pull()
-    new = {*repo.get_new_branch_commits(conf.branches, done), *(started - done)}
-    return [commit for commit in repo.get_new_branch_commits(conf.branches, []) if commit in new]
+    queued = queue.read_text().split() if queue.exists() else []
+    new = {*repo.get_new_branch_commits(conf.branches, done), *(started - done), *queued}
+    damaged = damaged_commits(Path(conf.results_dir, machine))
+    every = repo.get_new_branch_commits(conf.branches, [])
+    return [commit for commit in every if commit in new or commit[:8] in damaged]

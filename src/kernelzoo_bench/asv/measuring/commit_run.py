@@ -4,8 +4,10 @@ Stock asv starts a process for every method and parameter, and each would start 
 again. Here a case is measured once, into the journal, and its `track_` metrics are looked up.
 """
 
+import logging
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,7 @@ from ...suite.handover import JOURNAL_VARIABLE
 from ...suite.runner import CaseRunner
 from ..environment import Layered
 from ..patching import replaced
+from ..progress import Progress
 from .cells import Cell, case_count, narrowed, routine_only, selected_cells
 from .compiling import compile_missing
 from .look_ups import LookingUp, is_look_up, is_waited, samples_of
@@ -34,6 +37,7 @@ class CommitRunner:
     """Stands in for `asv.runner.run_benchmarks`."""
 
     conf: Any
+    progress: Progress
     only_missing: bool = False
     """Leave alone what this commit already has."""
     only_routine: bool = False
@@ -60,13 +64,16 @@ class CommitRunner:
         cases = {str(cell.case): cell for cell in cells if cell.case}
         missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
         new_runner = partial(_runner, benchmarks.benchmark_dir, env)
+        taken_up = [known[name] for name in cases.keys() - {str(cell.case) for cell in missing}]
         if missing:
             self._save(results)
             if not is_cpu(results.params["device"]):
                 timed = [(c.case, c.benchmark["timeout"]) for c in missing if c.case]
-                compile_missing(timed, env, Path(self.conf.env_dir), new_runner)
+                compile_missing(timed, env, Path(self.conf.env_dir), new_runner, self.progress)
             waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
-            known |= _measure(missing, waited, new_runner(), env, results, journal, options)
+            known |= _measure(
+                missing, waited, new_runner(), env, results, journal, options, self.progress
+            )
         problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
 
         collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
@@ -82,12 +89,14 @@ class CommitRunner:
                     ],
                     new_runner,
                     journal,
+                    self.progress,
                     on_cpu=is_cpu(results.params["device"]),
                     uses_triton=env.uses_triton,
                 )
             journal.mark_stored(list(cases))
         for problem in problems:
-            log.error(f"{problem.case} {tables.progress(problem)}")
+            if problem in taken_up:
+                self.progress.measured(problem, results.commit_hash)
             results.errcode[str(problem.case)] = 1
         return results
 
@@ -126,19 +135,25 @@ class CommitRunner:
             "launch_method": options.get("launch_method") or self.conf.launch_method,
         }
         attributes = options.pop("extra_params", None) or {}
-        groups = [(benchmarks, attributes)]
-        if "rounds" in attributes:  # A second look-up would count the same samples twice.
-            groups = [
-                (narrowed(benchmarks, is_look_up), attributes | {"rounds": 1}),
-                (narrowed(benchmarks, lambda cell: not is_look_up(cell)), attributes),
-            ]
+
+        def is_reported(cell: Cell) -> bool:
+            """Whether its case has had its line, so that asv's table would only repeat it."""
+            return is_look_up(cell) or (waited and is_waited(cell))
+
+        # A second round of look-ups would count the same samples twice.
+        once = attributes | {"rounds": 1} if "rounds" in attributes else attributes
+        groups = [
+            (narrowed(benchmarks, is_reported), once, log.set_level(logging.CRITICAL)),
+            (narrowed(benchmarks, lambda cell: not is_reported(cell)), attributes, nullcontext()),
+        ]
+        log.flush()
         os.environ[JOURNAL_VARIABLE] = str(journal.path)
         try:
             with replaced(results, "add_result", add_and_save):
-                for group, extra in groups:
+                for group, extra, hushed in groups:
                     spawner = partial(LookingUp, group, known, waited, runner.get_spawner)
                     if group:
-                        with replaced(runner, "get_spawner", spawner):
+                        with replaced(runner, "get_spawner", spawner), hushed:
                             runner.run_benchmarks(
                                 group, env, results, extra_params=extra, **options
                             )
@@ -193,6 +208,7 @@ def _measure(
     results: Any,
     journal: Journal,
     options: dict[str, Any],
+    progress: Progress,
 ) -> dict[str, Measurement]:
     timeout = (options.get("extra_params") or {}).get("timeout")
     measured = {}
@@ -201,29 +217,31 @@ def _measure(
             conditions = run.start()
             _check_worker(conditions, env, results)
             journal.add_run(conditions)
-            log.info(tables.describe(conditions))
+            progress.once(tables.describe(conditions))
             early_warnings = run_warnings(conditions, [])
             for warning in early_warnings:
                 log.warning(warning)
-            for number, cell in enumerate(cells, 1):
-                assert cell.case
-                log.info(f"Measuring {number}/{len(cells)} {cell.case} ")
-                measurement = run.measure(
-                    cell.case,
-                    timeout_seconds=timeout or cell.benchmark["timeout"],
-                    effort=QUICK if options.get("quick") else FULL,
-                    waited=str(cell.case) in waited,
-                )
-                journal.add_case(measurement)
-                measured[str(cell.case)] = measurement
-                log.add(tables.progress(measurement))
-                if options.get("show_stderr") and run.output:
-                    log.error(run.output)
+            with progress.stage("Measuring", len(cells)):
+                for number, cell in enumerate(cells, 1):
+                    assert cell.case
+                    progress.doing(f"measuring {cell.case}")
+                    measurement = run.measure(
+                        cell.case,
+                        timeout_seconds=timeout or cell.benchmark["timeout"],
+                        effort=QUICK if options.get("quick") else FULL,
+                        waited=str(cell.case) in waited,
+                    )
+                    journal.add_case(measurement)
+                    measured[str(cell.case)] = measurement
+                    progress.step()
+                    progress.measured(measurement, results.commit_hash, f"{number}/{len(cells)}")
+                    if options.get("show_stderr") and run.output:
+                        progress.once(run.output, log.error)
     except KeyboardInterrupt:
         raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
     absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
     for peer, why in absent.items():
-        log.info(f"Peer {peer} skipped: {why}")
+        progress.once(f"Peer {peer} skipped: {why}")
     for warning in run_warnings(conditions, list(measured.values())):
         if warning not in early_warnings:
             log.warning(warning)

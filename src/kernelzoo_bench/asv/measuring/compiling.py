@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from asv.console import log
+
 from ...measure import host
 from ...schema.records import CaseId
 from ...suite.precompiling import precompile_cases, precompile_job, workers_for
 from ...suite.runner import CaseRunner
-from ..storage import log_now
+from ..progress import Progress
 
 _NOTES = "compiled.txt"
 _MOST_NOTES = 20_000
@@ -23,6 +25,7 @@ def compile_missing(
     env: Any,
     folder: Path,
     new_runner: Callable[[Mapping[str, str]], CaseRunner],
+    progress: Progress,
 ) -> None:
     """Each case comes with its timeout. `folder` keeps notes of what the caches should hold."""
     notes = folder / _NOTES
@@ -35,8 +38,14 @@ def compile_missing(
             jobs.append(precompile_job(case, seconds, peers not in seen))
             new += [peers, ours]
     if workers := workers_for(len(jobs)):
-        log_now(f"Compiling {len(jobs)} cases in {workers} processes")
-        precompile_cases(jobs, new_runner, workers, log_now)
+
+        def report(line: str) -> None:
+            log.debug(line)
+            progress.step()
+
+        with progress.stage("Compiling", len(jobs)):
+            progress.doing(f"compiling in {workers} processes")
+            precompile_cases(jobs, new_runner, workers, report)
     with suppress(OSError):
         notes.write_text("\n".join(list(dict.fromkeys([*known, *new]))[-_MOST_NOTES:]))
 

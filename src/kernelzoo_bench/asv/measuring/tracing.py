@@ -13,6 +13,7 @@ from ...store.journal import Journal
 from ...suite.runner import CaseRunner
 from ...workers.pool import running, share_out
 from ...workers.worker import Job, StartError, WorkerError
+from ..progress import Progress
 
 _MOST_COMPILERS = 8
 _CASES_PER_COMPILER = 4
@@ -22,6 +23,7 @@ def add_traces(
     cases: list[tuple[Measurement, float]],
     new_runner: Callable[[], CaseRunner],
     journal: Journal,
+    progress: Progress,
     *,
     on_cpu: bool,
     uses_triton: bool,
@@ -31,21 +33,25 @@ def add_traces(
     waiting = deque(Job("trace", (m.case,), seconds) for m, seconds in cases if m.status in wanted)
     if not waiting or (on_cpu and not uses_triton):
         return
-    log.info(f"{'Compiling for sm_90' if on_cpu else 'Tracing'}: {len(waiting)} case(s)")
-    log.flush()
+    title = "Compiling, for sm_90," if on_cpu else "Tracing"
     cores = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS) if on_cpu else 1
     count = max(1, min(cores, len(waiting) // _CASES_PER_COMPILER))
+    reasons: set[str] = set()
     try:
-        with running([new_runner().worker for _ in range(count)], gently=True) as pool:
+        workers = [new_runner().worker for _ in range(count)]
+        with progress.stage(title, len(waiting)), running(workers, gently=True) as pool:
             for done in share_out(dict.fromkeys(pool, waiting)):
                 (case,), trace = done.job.arguments, done.answer
                 if isinstance(trace, StartError):
-                    log.warning(f"Could not trace: {trace}")
+                    progress.say(f"Could not trace: {trace}", log.warning)
                     return
                 if isinstance(trace, WorkerError):
                     trace = Trace(case, "failed", trace.reason)
                 journal.add_trace(trace)
-                if trace.status == "failed":
-                    log.warning(f"Could not trace {case}: {trace.reason}")
+                progress.step()
+                progress.doing(f"{len(waiting)} more to trace")
+                if trace.status == "failed" and trace.reason not in reasons:
+                    reasons.add(trace.reason)
+                    progress.say(f"Could not trace {case}: {trace.reason}", log.warning)
     except KeyboardInterrupt:
         raise util.UserError("Interrupted. The next run takes up the finished cases.") from None

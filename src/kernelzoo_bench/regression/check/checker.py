@@ -3,16 +3,21 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ...schema import units
+from ...schema.comparisons import Comparison, Version
+from ...schema.metrics import DEVICE_TIME, metric_named
 from ...schema.records import CaseId
 from ...suite.policy import Policy
 from ...suite.project import Project
 from ...suite.sides import WorkerConfig, copy_side
+from ...suite.waivers import Waivers
 from .pool import CheckPool
 from .result import CheckResult
 from .sampling import check
+from .suite_changes import notes_on_benchmarks
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,11 @@ class Checker:
                 for revision in (base, head)
             )
             self.say(f"Comparing {new.side.version} with {old.side.version}")
-            policy, notes = self._policy_after(old.side.version.commit or base)
-            if old.side.digest == new.side.digest:
+            base_commit = old.side.version.commit or base
+            policy, notes = self._policy_after(base_commit)
+            notes += notes_on_benchmarks(project.repository, old.benchmark_dir, base_commit)
+            head_commit = new.side.version.commit or project.repository.commit("HEAD")
+            if same := old.side.digest == new.side.digest:
                 notes.append(f"Both sides have the same {project.package} package.")
             pool = CheckPool((old, new), self.timeout_seconds, self.say, self.say_output)
             checked = check(pool, cases, policy, self.say)
@@ -48,10 +56,28 @@ class Checker:
             new.side.version,
             checked.conditions,
             policy,
-            checked.comparisons,
+            [self._waived(c, new.side.version) for c in checked.comparisons],
             checked.pairs,
             notes,
+            with_itself=same and base_commit == head_commit,
         )
+
+    def _waived(self, comparison: Comparison, head: Version) -> Comparison:
+        """Apply the settings that asv has for its own list of regressions."""
+        suite, _, params = str(comparison.case).partition("(")
+        judgements = []
+        for judgement in comparison.judgements:
+            method = metric_named(judgement.metric).benchmark or DEVICE_TIME.benchmark
+            name = f"{suite}.{method}({params}".removesuffix("()")
+            reason = judgement.fails and self._waivers.ignoring(
+                name, head.name, head.commit or "", judgement.ratio
+            )
+            judgements.append(replace(judgement, accepted=reason) if reason else judgement)
+        return replace(comparison, judgements=judgements)
+
+    @cached_property
+    def _waivers(self) -> Waivers:
+        return self.project.waivers
 
     def _policy_after(self, base: str) -> tuple[Policy, list[str]]:
         """An acceptance that base has already was for an earlier change, and excuses no other."""

@@ -26,6 +26,8 @@ class CheckResult:
     comparisons: list[Comparison]
     pairs: dict[str, list[Pair]]
     remarks: list[str]
+    with_itself: bool = False
+    """Whether head is base, as when the change was committed before a check of the working tree."""
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -35,12 +37,19 @@ class CheckResult:
     def exit_code(self) -> int:
         if any(comparison.fails for comparison in self.comparisons):
             return 1
-        return 0 if any(c.outcome != "not compared" for c in self.comparisons) else 2
+        # A base that is wrong has run, and head's result was held against it.
+        compared = any(
+            c.judgements or (c.outcome, c.base.status) == ("fixed", "wrong")
+            for c in self.comparisons
+        )
+        return 0 if compared and not self.with_itself else 2
 
     @property
     def summary(self) -> str:
         counts = Counter(comparison.outcome for comparison in self.comparisons)
         tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+        if self.exit_code == 2 and self.with_itself:
+            return f"Nothing to compare, since head is base: {tally}. Name an earlier base."
         return f"{('Passed', 'Failed', 'Nothing could be compared')[self.exit_code]}: {tally}."
 
     @property

@@ -11,7 +11,7 @@ from ...schema.pairs import Pair
 from ...schema.records import CaseId, Conditions, is_cpu
 from ...suite.policy import Policy
 from .. import causes
-from ..rules.paired_runs import LOOKS, PAIRS_PER_LOOK, Judge
+from .judge import LOOKS, PAIRS_PER_LOOK, Judge
 
 # A case that is still open is a noisy one, and turns cost less than processes.
 _TURNS = (4, 6, 12, 16)

@@ -25,6 +25,7 @@ def checking(
     for revision in revisions:
         if revision is not None:
             project.repository.commit(revision)
+    project.check_device()
     preload_workers(project.uses_triton)  # Their imports run beside this process's.
     chosen = select(replace(request, folder=request.folder or project.benchmark_dir))
     say_output = say if verbose else lambda output: None

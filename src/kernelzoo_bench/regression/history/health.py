@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...schema.units import counted
 from ...stats.change_points import LEAST_POINTS
 from ...store.git import GitError
-from .alarms import Incident, judged_trends
+from .alarms import Alarm, Incident, judged_trends
 from .source import Source
 from .tracks import Track
 
@@ -15,7 +15,9 @@ STATES = {
     "suspected": "Suspected regression",
     "healthy": "Healthy",
     "unjudged": "Too few runs to judge",
+    "stale": "Out of date",
     "unmeasured": "Not measured yet",
+    "retired": "No longer measured",
 }
 """Of several machines, the one whose state comes first speaks for the branch."""
 _COUNTED = {
@@ -47,12 +49,14 @@ NO_RESULTS = Health("unmeasured", "No commit has been measured.")
 def health(track: Track, incidents: list[Incident], source: Source) -> Health:
     tip, newest = track.branch.tip, track.newest.commit
     currency, stale = _currency(track, source)
+    if track.retired:
+        return Health("retired", track.retired, currency)
     if tip != newest and (reasons := track.watched.failures.get(tip)):
         return Health("failing", f"{tip[:8]} could not be measured: {reasons[-1]}", currency)
     unresolved = [incident for incident in incidents if incident.stands]
     cases: dict[str, set[str]] = {state: set() for state in _COUNTED}
     for incident in unresolved:
-        state = "suspected" if incident.evidence == "newest" else "regressed"
+        state = "suspected" if incident.lead.evidence == "newest" else "regressed"
         cases["failing" if incident.finding.outcome == "failing" else state] |= {
             *incident.finding.cases
         }
@@ -69,11 +73,21 @@ def health(track: Track, incidents: list[Incident], source: Source) -> Health:
         currency = f"{currency} That run left out {counted(len(left_out), 'case')}.".strip()
         ran = "Nothing failed when last run"
     if not judged:
-        detail = f"{ran}. A timing needs {LEAST_POINTS} commits to show its noise."
-        return Health("unmeasured" if stale else "unjudged", detail, currency)
+        needed = 2 if any(trend.of_a_case for trend in noisy) else LEAST_POINTS
+        detail = f"{ran}. A timing needs {needed} commits to be judged."
+        return Health("stale" if stale else "unjudged", detail, currency)
     short = f" {len(noisy) - judged} more have too few runs." if judged < len(noisy) else ""
+    unsure = {a.effect.case for i in incidents for a in i.alarms if _is_open(a, track)}
+    short += f" {counted(len(unsure), 'case')} may be worse, and undecided." if unsure else ""
     detail = f"{ran}, and none of {judged} series has regressed.{short}"
-    return Health("unmeasured" if stale else "healthy", detail, currency)
+    return Health("stale" if stale else "healthy", detail, currency)
+
+
+def _is_open(alarm: Alarm, track: Track) -> bool:
+    change = alarm.change
+    if not (change and change.series and alarm.effect.outcome == "undecided"):
+        return False
+    return track.trends[change.series].still_worse(change.before or 0, change.after or 0)
 
 
 def _currency(track: Track, source: Source) -> tuple[str, bool]:

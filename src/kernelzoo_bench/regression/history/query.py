@@ -1,67 +1,57 @@
-"""`kernelzoo history`: the steps in a folder of results, in the order of a branch's commits."""
+"""`kernelzoo history`: what a branch's stored results have to report, on each machine."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ...schema.errors import UserError
-from ...stats.change_points import LEAST_POINTS
-from ...store.git import GitError, Repository
-from ...store.results import Result, Results, read_results
-from ...suite.policy import Policy
-from .. import findings
-from ..findings import Effect, Finding
-from ..rules.history_steps import Change, History, find_changes
+from ...schema.units import counted
+from ...store.git import GitError
+from ...store.results import NoResults, SeriesId
+from . import alarms
+from .alarms import Alarm, Incident
+from .source import Loaded, Source, load
+from .tracks import Track
+
+
+@dataclass(frozen=True)
+class TrackReport:
+    track: Track
+    alarms: list[Alarm]
+    incidents: list[Incident]
+    judged: int
+    too_short: int
+    removed: int
+    """How many benchmarks have results, and are no longer in the suite as they were."""
 
 
 @dataclass(frozen=True)
 class HistoryReport:
-    history: History
-    subjects: dict[str, str]
+    tracks: list[TrackReport]
     notes: list[str]
 
     @property
+    def alarms(self) -> list[Alarm]:
+        return [alarm for own in self.tracks for alarm in own.alarms]
+
+    @property
     def exit_code(self) -> int:
-        if any(change.outcome in ("slower", "failing") for change in self.history.changes):
+        if any(alarm.stands for alarm in self.alarms):
             return 1
-        return 0 if self.history.judged else 2
+        return 0 if any(own.judged for own in self.tracks) else 2
 
     @property
     def summary(self) -> str:
-        history = self.history
-        counts = Counter(change.outcome for change in history.changes).most_common()
+        counts = Counter(alarm.effect.outcome for alarm in self.alarms).most_common()
         tally = ", ".join(f"{count} {outcome}" for outcome, count in counts) or "no steps"
-        short = f" {history.too_short} more have too few points; a timing needs {LEAST_POINTS}."
-        return f"Judged {history.judged} series: {tally}.{short if history.too_short else ''}"
-
-    def chapters(self) -> Iterator[tuple[str, list[Finding]]]:
-        """One for each commit on each machine, oldest first."""
-        by_commit = defaultdict(list)
-        for change in self.history.changes:
-            by_commit[change.first_after].append(change)
-        for result in sorted(by_commit, key=lambda r: (r.machine, r.environment, r.date_ms)):
-            subject = f' "{text}"' if (text := self.subjects.get(result.commit)) else ""
-            title = f"{result.commit[:8]}{subject} on {result.machine} ({result.environment})"
-            yield title, findings.grouped(map(_effect, by_commit[result]))
-
-
-_UNCONFIRMED = "Only the newest commit shows this. `kernelzoo bisect` can confirm it."
-
-
-def _effect(change: Change) -> Effect:
-    note = f"measured before at {change.last_before.commit[:8]}"
-    if change.newest and change.outcome == "slower":
-        note += f". {_UNCONFIRMED}"
-    return Effect(
-        change.outcome, change.subject, change.metric, change.ratio, [*change.causes], note
-    )
+        text = f"Judged {sum(own.judged for own in self.tracks)} series: {tally}."
+        if short := sum(own.too_short for own in self.tracks):
+            text += f" {short} more have too few points."
+        return text
 
 
 def query_history(
-    folder: Path,
-    policy: Policy,
-    repository: Repository,
+    source: Source,
     *,
     wanted: Callable[[str], bool],
     machine: str | None,
@@ -69,54 +59,67 @@ def query_history(
     since: str | None,
     derived: bool,
 ) -> HistoryReport:
-    subjects, notes = _ancestors(repository, branch), []
-
-    def order(by_date: list[Result]) -> list[Result]:
-        own = _on_machine(by_date, machine)
-        place = {commit: number for number, commit in enumerate(subjects)}
-        if not (known := [result for result in own if result.commit in place]):
-            return own  # Another project's, or a clone too shallow to tell.
-        if left_out := len(own) - len(known):
-            name = branch or "HEAD"
-            notes.append(f"Left out: {left_out} result(s) of commits that {name} does not have.")
-        return sorted(known, key=lambda result: place[result.commit])
-
-    results = read_results(folder, order)
-    history = find_changes(results, policy, wanted, derived)
-    if since:
-        is_later = _after(since, results, repository, subjects)
-        history = replace(history, changes=[c for c in history.changes if is_later(c.first_after)])
-    return HistoryReport(
-        history, subjects, [*notes, *(f"Skipped {text}" for text in results.skipped)]
-    )
+    loaded = load(replace(source, tips=_tip(source, branch)))
+    if not (loaded.results.results or loaded.results.skipped):
+        raise NoResults.at(source.results_dir)
+    known = sorted({result.machine for result in loaded.results.results})
+    if machine and machine not in known:
+        raise UserError(f"-m is {machine!r}; expected one of {', '.join(known)}")
+    is_later = _after(since, loaded) if since else lambda commit: True
+    reports = [
+        _report(replace(track, derived=derived), source, wanted, is_later)
+        for track in loaded.tracks
+        if machine in (None, track.machine)
+    ]
+    notes = loaded.notes
+    if removed := sum(report.removed for report in reports):
+        notes.append(f"No longer measured: {counted(removed, 'benchmark')}, removed or changed.")
+    return HistoryReport(reports, notes)
 
 
-def _ancestors(repository: Repository, branch: str | None) -> dict[str, str]:
+def _report(
+    track: Track, source: Source, wanted: Callable[[str], bool], is_later: Callable[[str], bool]
+) -> TrackReport:
+    def chosen(key: SeriesId) -> bool:
+        return wanted(key.name) or ("kernel_case" in track.trends[key].traits and wanted(key.case))
+
+    found = [
+        alarm
+        for alarm in alarms.find_alarms(track, source.waivers, track.derived)
+        if (chosen(alarm.series) if alarm.series else wanted(alarm.effect.case))
+        and is_later(alarm.commits[-1])
+    ]
+    trends = [trend for key, trend in track.trends.items() if chosen(key)]
+    trends = [trend for trend in trends if track.derived or not trend.derived]
+    judged = sum(trend.long_enough and trend.has_direction for trend in trends)
+    short = sum(not trend.long_enough for trend in trends)
+    removed = {t.key.benchmark for t in trends if not track.results.is_current(t.key)}
+    return TrackReport(track, found, alarms.incidents(found, track), judged, short, len(removed))
+
+
+def _tip(source: Source, branch: str | None) -> dict[str, str]:
+    repository = source.repository
     try:
-        return repository.ancestors(repository.commit(branch or "HEAD"))
+        if not repository:
+            raise GitError("there is no repository")
+        tip = repository.commit(branch or "HEAD")
+        return {branch or repository.git("rev-parse", "--abbrev-ref", "HEAD"): tip}
     except GitError as error:
         if branch:
             raise UserError(f"--branch: {error}") from None
         return {}
 
 
-def _on_machine(results: list[Result], machine: str | None) -> list[Result]:
-    known = sorted({result.machine for result in results})
-    if machine and machine not in known:
-        raise UserError(f"-m is {machine!r}; expected one of {', '.join(known)}")
-    return [result for result in results if machine in (None, result.machine)]
-
-
-def _after(
-    since: str, results: Results, repository: Repository, subjects: dict[str, str]
-) -> Callable[[Result], bool]:
-    if any(result.commit in subjects for result in results.results):
+def _after(since: str, loaded: Loaded) -> Callable[[str], bool]:
+    repository = loaded.source.repository
+    if repository and any(track.branch.name for track in loaded.tracks):
         try:
             earlier = repository.ancestors(repository.commit(since))
         except GitError as error:
             raise UserError(f"--since: {error}") from None
-        return lambda result: result.commit not in earlier
-    dates = {r.commit: r.date_ms for r in results.results if r.commit.startswith(since)}
-    if len(dates) != 1:
+        return lambda commit: commit not in earlier
+    dates = {result.commit: result.date_ms for result in loaded.results.results}
+    matching = [commit for commit in dates if commit.startswith(since)]
+    if len(matching) != 1:
         raise UserError(f"--since is {since!r}; expected the hash of one measured commit")
-    return lambda result: result.date_ms > max(dates.values())
+    return lambda commit: dates.get(commit, 0) > dates[matching[0]]

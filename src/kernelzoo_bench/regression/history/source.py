@@ -8,9 +8,10 @@ from ...schema.units import counted
 from ...store.git import Repository
 from ...store.results import NoResults, Results, read_results
 from ...suite.policy import Policy
+from ...suite.waivers import Waivers
 from . import tracks
-from .tracks import Branch, Track
-from .waivers import Waivers
+from .branches import Branch
+from .tracks import Track
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,11 @@ def load(source: Source) -> Loaded:
     except NoResults:
         results = Results()
     branches = [
-        Branch(name, source.repository.ancestors(tip))
+        Branch.at(name, tip, source.repository, source.package_dirs)
         for name, tip in source.tips.items()
         if source.repository
     ]
     watched = tracks.read_watched(source.results_dir, results.skipped)
     if not any(result.commit in branch.place for result in results.results for branch in branches):
-        branches = [tracks.by_date(results)]  # Another project's, or a clone too shallow to tell.
+        branches = [Branch.by_date(results)]  # Another project's, or a clone too shallow to tell.
     return Loaded(source, results, list(tracks.split(results, branches, source.policy, watched)))

@@ -1,38 +1,23 @@
 """A history split so that nothing is mixed: one track for each branch, machine and environment."""
 
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from ...schema.records import is_cpu
 from ...store.jsonl import JournalError
-from ...store.results import Result, Results, ResultsError, check_size
+from ...store.results import Result, Results, ResultsError, SeriesId, check_size
 from ...store.watch_log import NAME, WatchLog, WatchState
 from ...suite.policy import Policy
-from ..rules.history_steps import History, find_changes
+from .branches import Branch
+from .staircase import Staircase
+from .steps import Change, find_changes, staircases_of
+from .trends import Trend
 
-
-@dataclass(frozen=True)
-class Branch:
-    name: str
-    """Empty where there is no repository."""
-    subjects: Mapping[str, str]
-    """Of its commits, oldest first."""
-
-    @cached_property
-    def place(self) -> dict[str, int]:
-        return {commit: number for number, commit in enumerate(self.subjects)}
-
-    def first_from(self, commit: str, results: Sequence[Result]) -> int:
-        """Return the index of the first of `results` at or after `commit`, or their number."""
-        return bisect_left(results, self.place[commit], key=lambda r: self.place[r.commit])
-
-    @cached_property
-    def tip(self) -> str:
-        return list(self.subjects)[-1]
+# A machine is retired once others have gone on without it for this many commits and days.
+_RETIRING_COMMITS, _RETIRING_DAYS = 10, 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,23 +28,31 @@ class Track:
     results: Results
     policy: Policy
     watched: WatchState = field(default_factory=WatchState)
+    retired: str = ""
+    """Why it is no longer measured, if it is not."""
+    derived: bool = True
+    """Whether `changes` has those of speedups and the like too."""
 
-    @property
+    @cached_property
     def newest(self) -> Result:
-        return self.results.results[-1]
+        return _newest(self.results.results, self.branch)
 
     @property
     def on_cpu(self) -> bool:
-        return is_cpu(self.newest.params.get("device"))
+        return _on_cpu(self.newest)
 
     @cached_property
-    def history(self) -> History:
-        return find_changes(self.results, self.policy, derived=True)
+    def staircases(self) -> dict[SeriesId, Staircase]:
+        return staircases_of(self.results, self.branch, self.policy)
 
+    @cached_property
+    def trends(self) -> dict[SeriesId, Trend]:
+        return {key: staircase.trend for key, staircase in self.staircases.items()}
 
-def by_date(results: Results) -> Branch:
-    """Stand in for a repository."""
-    return Branch("", dict.fromkeys((result.commit for result in results.results), ""))
+    @cached_property
+    def changes(self) -> list[Change]:
+        own = {k: s for k, s in self.staircases.items() if self.derived or not s.trend.derived}
+        return find_changes(self.results, self.branch, own)
 
 
 def read_watched(folder: Path, skipped: list[str]) -> dict[str, WatchState]:
@@ -83,12 +76,38 @@ def split(
     """Within a branch, GPUs come first, and then whatever has measured the newest commit."""
     for branch in branches:
         lines = defaultdict(list)
-        for result in results.results:
-            if result.commit in branch.place:
-                lines[result.machine, result.environment].append(result)
+        on_branch = [result for result in results.results if result.commit in branch.place]
+        for result in sorted(on_branch, key=lambda result: branch.place[result.commit]):
+            lines[result.machine, result.environment].append(result)
         tracks = []
         for (machine, environment), own in sorted(lines.items()):
-            own.sort(key=lambda result: branch.place[result.commit])
             log = watched.get(machine, WatchState())
-            tracks.append(Track(branch, machine, environment, results.only(own), policy, log))
+            retired = _retirement(_newest(own, branch), on_branch, branch)
+            tracks.append(
+                Track(branch, machine, environment, results.only(own), policy, log, retired)
+            )
         yield from sorted(tracks, key=lambda t: (t.on_cpu, -t.branch.place[t.newest.commit]))
+
+
+def _newest(results: list[Result], branch: Branch) -> Result:
+    return next((r for r in reversed(results) if r.commit in branch.line), results[-1])
+
+
+def _on_cpu(result: Result) -> bool:
+    return is_cpu(result.params.get("device"))
+
+
+def _retirement(last: Result, every: list[Result], branch: Branch) -> str:
+    """A CPU's runs do not retire a GPU."""
+    place = branch.place
+    later = [r for r in every if place[r.commit] > place[last.commit] and r.commit in branch.line]
+    moved_on = {r.environment for r in later if r.machine == last.machine}
+    # The environments of a matrix take turns at being the last to finish.
+    beside = {r.environment for r in every if (r.machine, r.commit) == (last.machine, last.commit)}
+    if moved_on - beside or (moved_on and len({r.commit for r in later}) >= _RETIRING_COMMITS):
+        return "This machine has moved on to another environment."
+    rivals = [result for result in later if _on_cpu(last) or not _on_cpu(result)]
+    days = (max((result.date_ms for result in rivals), default=0) - last.date_ms) / 86_400_000
+    if len({result.commit for result in rivals}) >= _RETIRING_COMMITS and days >= _RETIRING_DAYS:
+        return f"Other machines have gone on for {days:.0f} days without this one."
+    return ""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...schema.comparisons import Judgement
 from ...schema.metrics import COMPILED_CODE
@@ -9,7 +10,9 @@ from ...schema.triage import TriageResult, TriageVerdict
 from ..check.bisection import Bisection
 from ..check.result import CheckResult
 from ..findings import Finding
-from ..rules.history_steps import Change
+from ..history.steps import Change
+from ..history.trends import Trend
+from ..verdict import Evidence, decide
 
 _BROKEN = ("wrong", "failing")
 
@@ -48,6 +51,24 @@ def unconfirmed(change: Change, report: CheckResult) -> TriageResult:
         if judgement.verdict in ("unchanged", "faster") or short_of_half:
             verdict = "dismissed"
     return TriageResult(change.subject, change.metric, verdict)
+
+
+def after_rerun(change: Change, trend: Trend, old: float | None, new: float | None) -> TriageResult:
+    """For what a check cannot measure. `old` and `new` are from second runs of both commits."""
+    triaged = TriageResult(change.subject, change.metric, "confirmed", causes=[*change.causes])
+    if old is None or (new is None and change.outcome != "failing"):
+        return replace(triaged, verdict="unclear", causes=[])
+    if new is None:
+        return triaged
+    # Noise would hardly bring back half of the same change.
+    suspected = trend.worsening(change.before or 0, change.after or 0)
+    evidence = Evidence(trend.worsening(old, new), suspected / 2 if math.isfinite(suspected) else 0)
+    if change.outcome == "failing" or decide(evidence, trend.threshold) != "slower":
+        return replace(triaged, verdict="dismissed", causes=[])
+    own = [
+        cause for cause in change.causes if cause.kind not in ("environment", "machine", "noise")
+    ]
+    return replace(triaged, ratio=new / old if min(old, new) > 0 else None, causes=own)
 
 
 def _judgement(report: CheckResult, case: str, metric: str) -> Judgement | None:

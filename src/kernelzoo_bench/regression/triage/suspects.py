@@ -1,24 +1,44 @@
-"""What looks like a regression in a track, and has not been measured again."""
+"""What looks like a regression in a track, and has not been measured again.
+
+Measuring decides, so this takes undecided steps too, and those that were put down to the machine.
+"""
 
 from collections import defaultdict
+from dataclasses import replace
 
-from ..history.alarms import TriageIndex, alarm_for, judged_changes, judged_trends, waived
+from ...suite.waivers import Waivers
+from ..history.alarms import TriageIndex, alarm_for, judged_trends, waived
+from ..history.steps import Change
 from ..history.tracks import Track
-from ..history.waivers import Waivers
-from ..rules.history_steps import Change
-from ..rules.suspects import is_bad_news, jumps
 
 
 def open_suspects(track: Track, waivers: Waivers) -> list[list[Change]]:
     """Return them in groups that lie between the same two commits, newest first."""
-    found = [change for change in judged_changes(track) if is_bad_news(change, track.history)]
-    found += [jump for trend in judged_trends(track) for jump in jumps(trend)]
-    index = TriageIndex(track)
+    judged, index = {trend.key for trend in judged_trends(track)}, TriageIndex(track)
     groups: dict[tuple[int, int], dict[tuple[str, str], Change]] = defaultdict(dict)
-    for change in found:
-        accepted = waived(alarm_for(change), track, waivers).effect.outcome == "accepted"
+    for change in track.changes:
+        # Compiled code has no series, and is the same each time.
+        if not (change.series in judged and change.last_before and _is_bad_news(change, track)):
+            continue
+        worst = change if change.outcome == "failing" else replace(change, outcome="slower")
+        accepted = waived(alarm_for(worst, track), track, waivers).effect.outcome == "accepted"
         if not (accepted or index.on(change)):
             place = track.branch.place
             ends = place[change.first_after.commit], place[change.last_before.commit]
             groups[ends].setdefault((change.subject, change.metric), change)
     return [list(groups[ends].values()) for ends in sorted(groups, reverse=True)]
+
+
+def _is_bad_news(change: Change, track: Track) -> bool:
+    assert change.series
+    if change.outcome in ("environment", "undecided"):
+        trend = track.trends[change.series]
+        return trend.has_direction and trend.still_worse(change.before or 0, change.after or 0)
+    return change.outcome in ("slower", "failing") and not change.merged
+
+
+def ends(suspects: list[Change]) -> tuple[str, str]:
+    """Return the two commits that a group lies between."""
+    first = suspects[0]
+    assert first.last_before
+    return first.last_before.commit, first.first_after.commit

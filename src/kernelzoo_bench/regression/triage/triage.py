@@ -18,11 +18,11 @@ from ..check.bisection import follow
 from ..check.checker import Checker
 from ..check.pool import preload_workers
 from ..check.result import CheckResult
+from ..history.steps import Change
 from ..history.tracks import Track
-from ..rules.history_steps import Change
-from ..rules.suspects import rerun_result
-from ..trends import Trend
+from ..history.trends import Trend
 from . import conclusions
+from .suspects import ends
 
 _TIMEOUT_SECONDS = 300
 
@@ -57,7 +57,7 @@ class Triage:
 
     def investigate(self, track: Track, suspects: list[Change]) -> list[TriageRecord]:
         """Return nothing if it has only narrowed the range, by storing a point inside it."""
-        good, bad = suspects[0].last_before.commit, suspects[0].first_after.commit
+        good, bad = ends(suspects)
         blank = TriageRecord(track.environment, good, bad, [])
         checkable = [change for change in suspects if _is_checkable(change, track)]
         own = checkable or suspects
@@ -119,7 +119,7 @@ class Triage:
         self, track: Track, suspects: list[Change], blank: TriageRecord
     ) -> list[TriageRecord]:
         """For what a check cannot measure: plain asv benchmarks, and pinned environments."""
-        trends = [track.history.trends[change.series] for change in suspects if change.series]
+        trends = [track.trends[change.series] for change in suspects if change.series]
         patterns = sorted({_pattern(trend) for trend in trends})
         commits = self.project.repository.line(f"{blank.good}..{blank.bad}") or [blank.bad]
         stored = {result.commit for trend in trends for result in trend.series}
@@ -141,7 +141,11 @@ class Triage:
         found = []
         for change, trend in zip(suspects, trends, strict=True):
             values = {result.commit: value for result, value in fresh.get(trend.key, {}).items()}
-            found.append(rerun_result(change, trend, values.get(blank.good), values.get(blank.bad)))
+            found.append(
+                conclusions.after_rerun(
+                    change, trend, values.get(blank.good), values.get(blank.bad)
+                )
+            )
         guilty = any(triaged.verdict == "confirmed" for triaged in found)
         return [replace(blank, results=found, culprits=commits if guilty else [])]
 
@@ -156,7 +160,7 @@ def _is_checkable(change: Change, track: Track) -> bool:
     result = change.first_after
     pins = {name: result.params.get(name) for name in ("torch", "triton")}
     usual = all(pin in (None, "", installed_version(name)) for name, pin in pins.items())
-    of_a_case = change.series is not None and track.history.trends[change.series].of_a_case
+    of_a_case = change.series is not None and track.trends[change.series].of_a_case
     return usual and of_a_case and not result.env_vars and change.subject in result.journal.cases
 
 

@@ -2,7 +2,8 @@
 "use strict";
 
 const tracks = JSON.parse(document.getElementById("tracks")?.textContent ?? "[]");
-const VERDICTS = ["failing", "worse", "moved", "better", "fixed", "recompiled", "not comparable", "unchanged"];
+const LETTERS = { s: "worse", f: "better", u: "unchanged", "?": "undecided", e: "the machine's", a: "accepted" };
+const VERDICTS = ["failing", "worse", "undecided", "accepted", "better", "fixed", "the machine's", "recompiled", "not judged", "not comparable", "unchanged", "no step"];
 const CODE_FACTS = {
   launches: "launches",
   registers: "registers",
@@ -39,7 +40,7 @@ async function showComparison() {
   const apart = new Set([...before.keys(), ...after.keys()].filter((name) => before.has(name) !== after.has(name)));
   const unknown = ["base", "head"].filter((side) => choices.get(side) && !commits.has(choices.get(side)));
   const everything = form.elements.show.value === "all";
-  const shown = rows.filter((row) => (everything || row.verdict !== "unchanged") && passesFilter(`${row.side.kase.name} ${row.title}`));
+  const shown = rows.filter((row) => (everything || !["unchanged", "no step"].includes(row.verdict)) && passesFilter(`${row.side.kase.name} ${row.title}`));
   document.getElementById("comparison").replaceChildren(
     element("section", { className: "card" },
       ...unknown.map((side) => element("p", { className: "doubt" },
@@ -68,7 +69,22 @@ async function casesAt({ track, index }) {
 
 function point(metric, at) {
   const version = metric?.versions.find(({ values }) => values[at] !== null);
-  return version && { value: version.values[at], noise: version.noise, version: version.version };
+  const level = version?.merged?.includes(at) ? -1 : version?.levels.findIndex(([from, to]) => from <= at && at <= to);
+  return version && { ...version, value: version.values[at], level };
+}
+
+// The verdicts were worked out when the site was published. This only looks one up.
+function verdictOn(before, after, old, side) {
+  if (before.version !== after.version) return "not comparable";
+  if (after.value === false) return "failing";
+  if (before.value === false) return "fixed";
+  if (before.level < 0 || after.level < 0) return "not judged";
+  if (old.track === side.track && before.level === after.level) {
+    const confirmed = after.steps.some(({ at, outcome }) => outcome === "slower" && old.at < at && at <= side.at);
+    return confirmed ? "worse" : "no step";
+  }
+  const [start, letters] = after.verdicts[old.track.id][after.level];
+  return LETTERS[letters[before.level - start]] ?? "not judged";
 }
 
 function compared(old, side) {
@@ -82,7 +98,7 @@ function compared(old, side) {
       side,
       key: metric.key,
       title: metric.title,
-      verdict: verdict(metric, before, after, ratio),
+      verdict: verdictOn(before, after, old, side),
       cells: [formatted(before.value, metric.unit), formatted(after.value, metric.unit), ratio ? percent(ratio) : ""],
       size: ratio ? Math.abs(Math.log(ratio)) : 1e3,
     });

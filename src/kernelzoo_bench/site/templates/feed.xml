@@ -8,7 +8,7 @@
 <author><name>{{ source.title }}</name></author>
 <updated>{{ (views | map(attribute="track.newest.date_ms") | max if views else 0) | moment }}</updated>
 {% for date_ms, view, incidents in entries %}
-{% set bad, first = incidents[0].commits[-1], incidents[0].finding %}
+{% set bad, first = incidents[0].span.commits[-1], incidents[0].finding %}
 <entry>
 <id>{{ urn(source.title, view.track.machine, view.track.environment, bad) }}</id>
 <title type="text">{{ first | label | capitalize }}: {{ first.title }}, at {{ bad[:8] }} on {{ view.track.machine }}</title>
@@ -21,7 +21,7 @@
 {% for cause in incident.finding.causes %}
 {{ cause }}
 {% endfor %}
-{{ parts.evidence(incident) }}
+{{ incident.span.text ~ ". " if incident.span.text }}{{ incident.lead | basis }}
 {% endfor %}
 </content>
 </entry>

@@ -1,12 +1,11 @@
-"""The rule of `kernelzoo check`: from what it measured of one case to that case's verdicts.
+"""From what a check measured of one case to that case's verdicts.
 
-A time's confidence interval is Student's, over pairs of processes. The policy's false-alarm rate is
-divided evenly among every timed metric of the check and every look at it, so that all intervals
-hold at once, whenever the sampling stops.
+A time's margin is Student's confidence interval, over pairs of processes. The policy's false-alarm
+rate is divided evenly among every timed metric of the check and every look at it, so that all
+intervals hold at once, whenever the sampling stops.
 
-With T for its threshold, a metric is slower or faster if it moved by at least T and its confidence
-interval excludes zero. It is unchanged if it moved by less than T and its interval lies within 1.5
-T. Otherwise it is undecided.
+The control is no evidence here. Both sides take turns on one card, so the machine cannot slow only
+one of them. It is timed only to help find the cause.
 """
 
 import math
@@ -21,6 +20,7 @@ from ...schema.traces import Trace
 from ...stats.paired import Estimate, typical
 from ...suite.policy import Policy
 from .. import causes
+from ..verdict import Evidence, by_status, decide, log_change
 
 _PRECEDENCE = ("slower", "faster", "undecided", "unchanged")
 
@@ -29,7 +29,6 @@ LOOKS = 4
 # Processes can fall into a fast and a slow kind. If every head drew the slow one and every base the
 # fast one, six pairs would agree closely, and Student's interval would be fooled. Twelve will not.
 _PAIRS_TO_CONFIRM = 12
-_UNCHANGED_WITHIN = 1.5
 _SEEN_19_IN_20 = 1.645
 # Later looks take more turns, which can narrow the spread between pairs by about this much.
 _HOPED_FOR_SPREAD = 0.5
@@ -64,7 +63,7 @@ class Judge:
         judgements = [self._with_acceptance(case, judgement) for judgement in judgements]
         verdicts: set[Outcome] = {judgement.verdict for judgement in judgements}
         outcome: Outcome = min(verdicts, key=_PRECEDENCE.index, default="not compared")
-        if head.status == "ok" and base.status in ("wrong", "failed") and outcome != "slower":
+        if by_status(base.status, head.status) == "fixed" and outcome != "slower":
             outcome = "fixed"
         return Comparison(case, outcome, _why_untimed(base, head), judgements, base, head)
 
@@ -110,13 +109,9 @@ class Judge:
         )
 
     def _verdict(self, estimate: Estimate, threshold: float) -> Verdict:
-        change, margin = abs(estimate.mean), estimate.margin(self.tail)
-        if change < math.log1p(threshold):
-            narrow = change + margin < math.log1p(_UNCHANGED_WITHIN * threshold)
-            return "unchanged" if narrow else "undecided"
-        if change > margin and estimate.pairs >= _PAIRS_TO_CONFIRM:
-            return "slower" if estimate.mean > 0 else "faster"
-        return "undecided"
+        doubt = estimate.margin(self.tail)
+        margin = doubt if estimate.pairs >= _PAIRS_TO_CONFIRM else math.inf
+        return _verdict(Evidence(estimate.mean, margin, doubt), threshold)
 
     def _exact(self, base: Examination, head: Examination) -> list[Judgement]:
         judgements = []
@@ -125,10 +120,8 @@ class Judge:
             floor = metric.exact_from or 0.0
             old, new = max(before, floor), max(after, floor)
             ratio = new / old if old else math.inf if new else 1.0
-            limit = 1 + (threshold := self.policy.thresholds[metric.name])
-            verdict: Verdict = (
-                "slower" if ratio >= limit else "faster" if ratio <= 1 / limit else "unchanged"
-            )
+            threshold = self.policy.thresholds[metric.name]
+            verdict = _verdict(Evidence(log_change(old, new)), threshold)
             judgement = Judgement(
                 metric.name, verdict, before, after, ratio, (ratio, ratio), threshold
             )
@@ -142,13 +135,20 @@ class Judge:
         return judgement
 
 
+def _verdict(evidence: Evidence, threshold: float) -> Verdict:
+    answer = decide(evidence, threshold)
+    assert answer != "environment"  # That takes a control.
+    return answer
+
+
 def _broken(base: Examination, head: Examination) -> tuple[Outcome, str] | None:
-    if head.status == "wrong":
-        return "wrong", head.reason + (" (base is wrong too)" if base.status == "wrong" else "")
-    if head.status == "failed" and base.status != "failed":
-        return "failing", head.reason
-    if head.status == "skipped" and base.status == "ok":
-        return "failing", f"no longer runs: {head.reason}"
+    outcome = by_status(base.status, head.status)
+    if outcome in ("wrong", "failing"):
+        lost = "no longer runs: " if head.status == "skipped" else ""
+        both = {"wrong": " (base is wrong too)", "failed": " (base fails too)"}
+        return outcome, lost + head.reason + (
+            both[head.status] if base.status == head.status else ""
+        )
     old, new = base.compiled, head.compiled
     if new and new.status == "failed" and not (old and old.status == "failed"):
         return "failing", f"no longer compiles for a GPU: {new.reason}"
@@ -156,8 +156,6 @@ def _broken(base: Examination, head: Examination) -> tuple[Outcome, str] | None:
 
 
 def _why_untimed(base: Examination, head: Examination) -> str:
-    if head.status == "failed":
-        return f"fails on both sides: {head.reason}"
     if head.status != "ok":
         return head.reason
     return "" if base.status == "ok" else f"base {base.status}: {base.reason}"
