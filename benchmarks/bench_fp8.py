@@ -34,6 +34,7 @@ def block_inputs(draw: Draw, region: str, tokens: int, hidden: int, intermediate
 class FP8Gated(KernelBenchmark):
     """`fp8_ffn_gated` on M tokens. Eager is the exact sequence in fp32."""
 
+    op_name = "fp8_ffn_gated"
     param_names = ["region", "M", "hidden", "intermediate"]
     params = [["gated"], [1, 8, 21, 32], [1024], [4096]]
     routine = {"M": [1, 32]}
@@ -61,6 +62,7 @@ class FP8Gated(KernelBenchmark):
 class FP8Residual(FP8Gated):
     """`fp8_ffn_residual`, which also quantises its input."""
 
+    op_name = "fp8_ffn_residual"
     params = [["residual"], [1, 51, 144, 188], [512], [2048]]
     routine = {"M": [1, 188]}
 
@@ -68,6 +70,7 @@ class FP8Residual(FP8Gated):
 class FP8Large(FP8Gated):
     """Sizes beyond the small batches that the blocks are built for."""
 
+    op_name = "fp8_ffn_gated, fp8_ffn_residual"
     params = [["residual"], [16, 4096], [2048], [8192]]
 
 

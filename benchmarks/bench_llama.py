@@ -30,6 +30,7 @@ class LlamaStep(WallClockBenchmark):
     `model` may also be a folder or a name on the Hugging Face Hub, whose weights are then used.
     """
 
+    op_name = "patch"
     param_names = ["model", "layers", "batch", "sequence", "kernels"]
     params = [[LLAMA], [2], [1], [512, 4096], _KERNELS]
     headline = [[LLAMA], [2], [1], [512], ["all"]]
@@ -42,6 +43,7 @@ class LlamaStep(WallClockBenchmark):
 class FullLlamaStep(WallClockBenchmark):
     """All layers. It takes 60 GiB and more, and runs only with KERNELZOO_LARGE=1."""
 
+    op_name = "patch"
     param_names = ["model", "batch", "sequence", "kernels"]
     params = [[LLAMA], [1], [512, 4096], _KERNELS]
     headline = [[LLAMA], [1], [512], ["all"]]

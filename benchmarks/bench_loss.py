@@ -39,6 +39,7 @@ def _of_logits(rows: int, classes: int, dtype: str, in_place: bool = False, **op
 class CrossEntropy(WallClockBenchmark):
     """In a loop, since Liger waits for the GPU and so cannot be captured in a graph."""
 
+    op_name = "cross_entropy"
     param_names = ["rows", "classes", "inplace_backward", "dtype"]
     params = [[512, 4096], [128256], [False, True], ["bfloat16"]]
     headline = [[4096], [128256], [False], ["bfloat16"]]
@@ -53,6 +54,7 @@ class CrossEntropy(WallClockBenchmark):
 class CrossEntropyKernels(KernelBenchmark):
     """The device's time alone, also at GPT-2's odd vocabulary."""
 
+    op_name = "cross_entropy"
     param_names = ["rows", "classes", "dtype"]
     params = [[32, 512], [50257, 128256], ["bfloat16"]]
     headline = [[512], [128256], ["bfloat16"]]

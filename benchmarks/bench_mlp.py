@@ -102,6 +102,7 @@ class SwiGLUMLPTraining(SwiGLUMLP):
 class GatedActivationTraining(KernelBenchmark):
     """The activation alone, forward and backward, as a module with adapters or biases runs it."""
 
+    op_name = "geglu, swiglu"
     param_names = ["op", "rows", "width", "dtype"]
     params = [["geglu", "swiglu"], [128, 8192], [3072], ["bfloat16"]]
     routine = {"op": ["swiglu"], "rows": [8192]}

@@ -4,6 +4,7 @@
 <id>urn:uuid:33b3de0f-960f-55f8-8fec-944c6ec48d85</id>
 <title type="text">kernelzoo regressions</title>
 <link href="index.html"/>
+<link rel="self" type="application/atom+xml" href="regressions.xml"/>
 <author><name>kernelzoo</name></author>
 <updated>2026-12-29T03:06:46+00:00</updated>
 </feed>

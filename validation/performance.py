@@ -36,7 +36,8 @@ def cards(results_dir: Path) -> list[View]:
     """Return each GPU's newest environment. The first is the card that the aims are for."""
     source = Source("kernelzoo", results_dir)
     views = views_of(load(source).tracks, source)
-    current = [view for view in views if not (view.track.on_cpu or view.track.retired)]
+    newest = {view.track.machine: view for view in reversed(views) if not view.track.on_cpu}
+    current = [view for view in views if view in newest.values()]
     if not current:
         raise SystemExit(f"{results_dir} has no results from a GPU")
     return sorted(current, key=lambda view: view.track.machine != _TARGET_CARD)

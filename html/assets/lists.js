@@ -10,7 +10,9 @@ if (location.hash && !document.getElementById(location.hash.slice(1))) {
 if (form) {
   startControls(() => {
     const show = form.elements.show?.value;
-    const outcomes = show === "standing" ? ["slower", "failing", "suspected"] : [show];
-    applyFilters((item) => !show || !item.dataset.outcome || outcomes.includes(item.dataset.outcome));
+    const wanted = (item) => (show === "standing" ? "stands" in item.dataset : item.dataset.outcome === show);
+    applyFilters((item) => !show || !item.dataset.outcome || wanted(item));
+    const elsewhere = document.getElementById("elsewhere");
+    if (elsewhere) elsewhere.hidden = !choices.has("q");
   });
 }

@@ -28,7 +28,7 @@ def test_the_site_shows_a_feature_branch_and_what_an_earlier_run_measured(kernel
     kernels.asv("run", "HEAD", "-b", "Double.track_latency")
     kernels.asv("publish")
     site = Site.at(kernels.root / "html")
-    assert f"feature at {commit[:8]} <script>alert(1)</script> & more" in site.text()
+    assert f"Measured at {commit[:8]} <script>alert(1)</script> & more" in site.text()
     assert "No GPU" in site.text()
     assert "Skipped: toy has no triple" in site.text("ops/bench.Triple.html")
     assert set(re.findall(r"results, from (\w+)", site.text("ops/bench.Triple.html"))) == {
@@ -60,6 +60,11 @@ def test_a_folder_of_other_files_is_not_replaced(plain):
     assert (plain.root / "src/toy/__init__.py").exists()
 
 
+def _flat(point):
+    revision, values = point
+    return [revision, *(1e6 * own for own in (values if isinstance(values, list) else [values]))]
+
+
 def test_the_classic_views_get_the_data_that_stock_asv_gives_them(tmp_path):
     project = Project(tmp_path)
     history = made_up(project.root, 8).measure(range(8), slower_from(4), journals=False)
@@ -72,7 +77,10 @@ def test_the_classic_views_get_the_data_that_stock_asv_gives_them(tmp_path):
     ours, stock = (Site.at(history.root / name) for name in ("ours", "stock"))
     graphs = [path.relative_to(stock.path) for path in stock.path.glob("graphs/**/*time_call.json")]
     assert len(graphs) == 2
-    assert [ours.json(path) for path in graphs] == [stock.json(path) for path in graphs]
+    for path in graphs:
+        assert list(map(_flat, ours.json(path))) == [
+            pytest.approx(_flat(p)) for p in stock.json(path)
+        ]
     assert ours.json("index.json").keys() == stock.json("index.json").keys()
     for key in ("revision_to_hash", "revision_to_date", "params", "graph_param_list", "pages"):
         assert ours.json("index.json")[key] == stock.json("index.json")[key]

@@ -16,10 +16,10 @@ from kernelzoo_bench.suite.discovery import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
-    "benchmarks/bench_fp8.py": "2af94590",
-    "benchmarks/bench_llama.py": "31d4ab38",
-    "benchmarks/bench_loss.py": "42ee839e",
-    "benchmarks/bench_mlp.py": "2b7cb326",
+    "benchmarks/bench_fp8.py": "0d0bcb90",
+    "benchmarks/bench_llama.py": "264e96a1",
+    "benchmarks/bench_loss.py": "2a04d998",
+    "benchmarks/bench_mlp.py": "cf4b00b0",
     "benchmarks/bench_moe.py": "661b3646",
     "benchmarks/bench_norm.py": "a315c32c",
     "benchmarks/bench_optim.py": "71933254",

@@ -38,7 +38,7 @@ def generated(root, seed):
 
 def site_verdicts(site):
     (file,) = site.path.glob("data/*/*.js")
-    key, data = json.loads(file.read_text().partition("(...")[2].removesuffix(");\n"))
+    key, data, _ = json.loads(file.read_text().partition("(...")[2].removesuffix(");\n"))
     (version,) = data["cases"][0]["figures"][0]["versions"]
     words = {letter: word for word, letter in LETTERS.items()}
 

@@ -1,6 +1,7 @@
 """What the front page, the feed and the badges say of a history."""
 
 import json
+import re
 import subprocess
 from xml.etree import ElementTree
 
@@ -87,8 +88,9 @@ def test_each_family_stands_against_its_peer_and_the_ceiling(tmp_path):
     project.noise = 0
     project.measure([0]).suites = NORM
     text = Site(project.measure([1]).root).text()
-    assert f"moe 1.50× 8.18× 45% best 45% Moe {project.commits[0][:8]}" in text
-    assert f"Norm {project.commits[1][:8]}" in text
+    assert f"Moe one run 1.50× rival 8.18× 45% best 45% {project.commits[0][:8]} older" in text
+    assert f"% {project.commits[1][:8]} Geometric" in text
+    assert "Not judged yet, for want of runs: moe, norm." in text
 
 
 def test_a_case_that_was_not_requested_keeps_its_last_results(tmp_path):
@@ -113,6 +115,52 @@ def test_a_classic_thumbnail_is_of_one_machine(tmp_path):
     made_up(tmp_path, 12).measure(range(6), machine="Fast").measure(range(6, 12), machine="Slow")
     thumbnail = Site(tmp_path).json("graphs/summary/bench_norm.Norm.track_latency.json")
     assert [revision for revision, _ in thumbnail] == [6, 7, 8, 9, 10, 11]
+
+
+def test_the_classic_thumbnail_does_not_move_with_the_cases_that_ran(tmp_path):
+    project = made_up(tmp_path, 8, {"bench_norm.Norm": {"rows": [1, 4096]}})
+    project.noise = 0
+    project.measure(range(8), lambda n, case: None if (n < 4) == (case.params["rows"] == 1) else 1)
+    thumbnail = Site(tmp_path).json("graphs/summary/bench_norm.Norm.track_latency.json")
+    assert len(thumbnail) == 8 and len({round(value, 12) for _, value in thumbnail}) == 1
+
+
+def test_the_feed_has_absolute_links_and_is_updated_by_a_recovery(tmp_path):
+    project = made_up(tmp_path, 14, site_url="https://example.invalid/kernels")
+    site = Site(project.measure(range(10), slower_from(6)).root)
+    (first,) = site.feed("updated")
+    links = ElementTree.parse(site.path / "regressions.xml").findall(".//{*}link")
+    assert all(own.get("href").startswith("https://example.invalid/kernels/") for own in links)
+    assert [own.get("rel") for own in links].count("self") == 1
+    assert "(https://example.invalid/kernels/badges/health.svg)" in site.text("badges.html")
+    site = Site(project.measure(range(10, 14)).root)
+    assert site.feed("published") == [first] < site.feed("updated")
+    assert site.feed("title")[0].startswith("Recovered")
+
+
+def test_an_unmerged_branch_speaks_for_neither_the_badge_nor_the_feed(tmp_path):
+    project = made_up(tmp_path, 6)
+    git(project, "checkout", "-f", "-b", "feature")
+    for _ in range(3):
+        git(project, "commit", "--allow-empty", "-m", "Unmerged")
+    project.commits = git(project, "rev-list", "--reverse", "HEAD").split()
+    site = Site(project.measure(range(9), slower_from(6)).root)
+    assert (site.verdict, site.feed()) == ("Healthy", [])
+    assert "Made-up-GPU · feature Regressed" in site.text()
+    assert not any("regressed" in badge.read_text() for badge in site.path.rglob("*.svg"))
+
+
+def test_regressions_are_listed_worst_first_with_dates_and_then_the_gains(tmp_path):
+    suites = {f"bench_{name}.Op": {"rows": [n]} for n, name in enumerate("abc")}
+    changes = {0: (3, 1.5), 1: (6, 1.1), 2: (9, 0.5)}
+
+    def slowdown(number, case):
+        first, factor = changes[case.params["rows"]]
+        return factor if number >= first else 1
+
+    text = Site(made_up(tmp_path, 12, suites).measure(range(12), slowdown).root).text()
+    order = r"worst first.*bench_a\S+ device time \S+ 2023-11-1.*bench_b.*recent gains bench_c"
+    assert re.search(order, text)
 
 
 def test_a_new_card_is_not_the_commits_fault(tmp_path):

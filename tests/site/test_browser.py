@@ -36,7 +36,7 @@ def test_a_regression_leads_to_its_charts_with_no_network(browser, site, project
     history = browser.traces("history")
     assert (len(history["points"]["x"]), history["steps"]["x"]) == (14, [8])
     assert history["band"]["x"].count(None) == 2
-    assert list(browser.traces("scaling")) == ["ours", "eager", "rival"]
+    assert list(browser.traces("scaling")) == ["ours", "eager", "rival", "selected"]
     assert browser.traces("scaling")["ours"]["x"] == [1, 64, 4096]
     roofline = browser.traces("roofline")
     assert roofline["roof"]["y"] == pytest.approx([3000] * 3)
@@ -62,11 +62,12 @@ def test_a_link_keeps_every_choice_under_a_sub_path(browser, site, tmp_path):
     with serving(tmp_path, "127.0.0.1", 0) as address:
         browser.open(f"{address}owner/project/")
         browser.choose("track", "Other")
-        browser.one("[name=q]").send_keys("norm")
+        browser.one("[name=q]").send_keys("bench_norm")
         browser.open(browser.driver.current_url)
         assert [e.text for e in browser.all(".card h2, tbody th") if e.text] == [
             "Other Out of date",
-            "norm",
+            "norm not judged yet",
+            "Norm",
         ]
         browser.follow("Norm")
         assert len(browser.traces("history")["points"]["x"]) == 1

@@ -161,13 +161,14 @@ def test_nothing_readable_leaves_the_old_site(project, capsys):
         ("results --out docs", "not a published site"),
         ("results --out asv.conf.json", "not a published site"),
         ("results --commit-url javascript:alert(1)//", "expected https"),
+        ("results --site-url example.invalid", "expected the site's address"),
         ("results --repo /", "not a git repository"),
     ],
 )
 def test_a_mistake_is_named_and_costs_nothing(project, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(project.root)
     Path("docs").mkdir()
-    Path("docs/index.html").write_text("Mine")
+    Path("docs/index.html").write_text("Our benchmarks run on airspeed velocity.")
     before = sorted(Path().rglob("*"))
     assert main(["site", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
@@ -183,6 +184,35 @@ def test_a_pages_checkout_survives_publishing_and_a_kill_in_the_swap(project):
     assert (site.path / ".git").is_dir()
     assert (site.path / "CNAME").read_text() == "example.invalid"
     assert not list(project.root.glob(".html*"))
+
+
+@pytest.mark.parametrize("manifest", [True, False])
+def test_publishing_deletes_only_what_it_wrote(project, manifest):
+    site = Site(project.root)
+    mine = ["notes.md", "ops/mine.html", "blog/2026/post.html", "graphs/mine.png", ".hidden"]
+    for name in mine:
+        (site.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (site.path / name).write_text("Mine")
+    (site.path / "empty").mkdir()
+    (site.path / "link").symlink_to("ops")
+    if not manifest:
+        (site.path / ".published").unlink()
+    for path in (project.root / "results").rglob("*.json*"):
+        path.write_text(path.read_text().replace("bench_norm", "bench_other"))
+    Site(project.root)
+    assert [(site.path / name).read_text() for name in mine] == ["Mine"] * len(mine)
+    assert (site.path / "empty").is_dir() and (site.path / "link").is_symlink()
+    assert not list(site.path.rglob("*bench_norm*"))
+
+
+def test_a_users_file_under_a_name_that_the_site_needs_stops_it(project, capsys):
+    site = Site(project.root)
+    (site.path / "ops/bench_moe.Moe.html").write_text("Mine")
+    before, project.suites = site.files(), {"bench_moe.Moe": {"M": [1]}}
+    project.measure([7], machine="Other")
+    assert main(["site", str(project.root), "--out", str(site.path)]) == 2
+    assert "bench_moe.Moe.html, and needs that name" in capsys.readouterr().err
+    assert site.files() == before
 
 
 def test_the_front_page_does_not_grow_with_the_regressions(tmp_path):

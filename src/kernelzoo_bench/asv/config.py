@@ -25,7 +25,7 @@ _NAMES = {
 }
 _KINDS: dict[str, tuple[type, ...]] = {
     "version": (int,),
-    **dict.fromkeys(("project", "repo", "package_dir"), (str,)),
+    **dict.fromkeys(("project", "repo", "package_dir", "site_url"), (str,)),
     "repo_subdir": (str, type(None)),
     **dict.fromkeys(("benchmark_dir", "env_dir", "results_dir", "html_dir"), (str,)),
     **dict.fromkeys(("environment_type", "launch_method", "show_commit_url"), (str, type(None))),

@@ -6,19 +6,23 @@ from pathlib import Path
 
 from ..regression.history.source import Source
 from ..schema.errors import UserError
-from ..site.links import commit_url
+from ..site.links import commit_url, site_url
 from ..store.git import Repository
 from ..store.results import results_in
 from .project import AsvProject, load_project
 
 
 def source_of(project: AsvProject, tips: Mapping[str, str] | None = None) -> Source:
-    """By default it shows the checked-out branch, and then the configured ones."""
+    """By default it shows the configured branches, and then the checked-out one."""
+    tips = _with_head(project) if tips is None else tips
+    aside = [name for name in tips if name not in project.branch_names]
     return Source(
         title=project.conf.project,
         results_dir=project.results_dir,
         repository=project.repository,
-        tips=_with_head(project) if tips is None else tips,
+        tips=tips,
+        unconfigured=aside[0] if aside and len(tips) > 1 else None,
+        site_url=site_url(project.settings.get("site_url", ""), '"site_url"'),
         package_dirs=tuple(project.package_dirs),
         commit_url=commit_url(project.conf.show_commit_url, project.repository),
         policy=project.policy,
@@ -39,7 +43,7 @@ def _with_head(project: AsvProject) -> dict[str, str]:
     if not head or any(repository.contains(tip, head) for tip in tips.values()):
         return tips
     name = repository.git("rev-parse", "--abbrev-ref", "HEAD")
-    return {name: head} | {other: tip for other, tip in tips.items() if other != name}
+    return tips | {name: head}
 
 
 def find_source(results: Path | None, config: Path | None) -> tuple[Source, Path]:
@@ -68,7 +72,7 @@ def with_repository(source: Source, clone: Path) -> Source:
     if not (tips := _checked_out(repository)):
         raise UserError(f"--repo {clone} is not a git repository with a commit")
     url = source.commit_url or commit_url(None, repository)
-    return replace(source, repository=repository, tips=tips, commit_url=url)
+    return replace(source, repository=repository, tips=tips, unconfigured=None, commit_url=url)
 
 
 def _check_folder(folder: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..report.markup import plain
 from ..schema.errors import UserError
-from ..site.links import commit_url
+from ..site.links import commit_url, site_url
 from . import options, outputs
 
 SUMMARY = "Build the history site from any asv results folder."
@@ -26,6 +26,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--title", help="default: the project's name")
     parser.add_argument("--repo", metavar="DIR", type=Path, help="a clone, for order and subjects")
     parser.add_argument("--commit-url", metavar="URL", help="link commits to URL and their hash")
+    parser.add_argument("--site-url", metavar="URL", help="where it will be served")
     options.add_config(parser)
     parser.set_defaults(run=run)
 
@@ -41,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         if not commit_url(arguments.commit_url, None):
             raise UserError(f"--commit-url is {arguments.commit_url!r}; expected https://...")
         source = replace(source, commit_url=arguments.commit_url)
+    if arguments.site_url:
+        source = replace(source, site_url=site_url(arguments.site_url, "--site-url"))
     site = arguments.out or site
     published = publish(replace(source, title=arguments.title or source.title), site)
     for note in published.notes:

@@ -29,12 +29,24 @@ class Row:
     measured: Result | None = None
     """The newest result whose journal has the case."""
 
+    @property
+    def newest(self) -> Result:
+        return self.measured or next(reversed(next(iter(self.metrics.values()))[-1].series))
+
+    @property
+    def main(self) -> Trend | None:
+        """Its latency, or a plain benchmark's value, in the newest version."""
+        own = self.metrics.get(LATENCY) or self.metrics.get("")
+        return own[-1] if own else None
+
 
 @dataclass
 class Op:
     """A class of benchmarks, or a module's functions."""
 
     name: str
+    called: str = ""
+    """The function that users call."""
     rows: dict[str, Row] = field(default_factory=dict)
 
     @property
@@ -45,10 +57,20 @@ class Op:
     def title(self) -> str:
         return self.name.partition(".")[2] or self.name
 
+    @property
+    def judged(self) -> bool:
+        return any(row.main and row.main.long_enough for row in self.rows.values())
+
     def label(self, row: Row) -> str:
         """Name only what tells a case from the others."""
         own = [f"{name} {value}" for name, value in row.params.items() if name in self._varying]
         return ", ".join(own).removeprefix("benchmark ") or row.name
+
+    @property
+    def constants(self) -> str:
+        """The parameters that all of its cases share, and their labels leave out."""
+        params = next(iter(self.rows.values())).params.items()
+        return ", ".join(f"{n} {v}" for n, v in params if n not in (*self._varying, "benchmark"))
 
     @cached_property
     def _varying(self) -> set[str]:
@@ -56,17 +78,21 @@ class Op:
         return {name for row in others for name, _ in row.params.items() ^ first.params.items()}
 
     @cached_property
+    def trends(self) -> list[Trend]:
+        return [r for row in self.rows.values() for own in row.metrics.values() for r in own]
+
+    @cached_property
     def results(self) -> set[Result]:
-        trends = (r for row in self.rows.values() for own in row.metrics.values() for r in own)
         journalled = {row.measured for row in self.rows.values() if row.measured}
-        return journalled.union(*(trend.series for trend in trends))
+        return journalled.union(*(trend.series for trend in self.trends))
 
 
 def ops_of(track: Track) -> dict[str, Op]:
     ops: dict[str, Op] = {}
 
     def row_of(op: str, name: str, params: dict[str, str]) -> Row:
-        return ops.setdefault(op, Op(op)).rows.setdefault(name, Row(name, params))
+        called = track.results.benchmarks.get(f"{op}.time_call", {}).get("op_name", "")
+        return ops.setdefault(op, Op(op, called)).rows.setdefault(name, Row(name, params))
 
     # The journals first: they have a class's cases in the order that it declares them.
     for result in reversed(track.results.results):

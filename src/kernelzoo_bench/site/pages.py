@@ -1,5 +1,6 @@
 """Write a site's pages, data, feed and badges."""
 
+import hashlib
 import importlib.util
 import shutil
 import uuid
@@ -7,31 +8,33 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ..regression.history.alarms import Incident, worst_first
+from ..regression.history.alarms import worst_first
 from ..regression.history.health import NO_RESULTS, STATES, Health
 from ..regression.history.source import Loaded
 from ..report import markup
-from ..schema import units
+from ..schema import derive, units
 from ..store.digests import digest
-from . import names, payload
+from . import addresses, feed, names, op_tables, overview, payload, search
 from .folder import MARK, SiteError
 from .views import View
 
 CLASSIC_PAGE = "asv.html"
-_MOST_ENTRIES = 100
+_STATIC = Path(__file__).with_name("static")
 _BADGE_COLOURS = {"failing": "#c62828", "regressed": "#c62828", "suspected": "#a15c00"}
 _GOOD, _NEUTRAL = "#1a7f37", "#656d76"
 
 
 def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
     templates = _templates()
-    speaking = [v for v in views if v.track.branch is views[0].track.branch and not v.track.retired]
+    official = [view for view in views if view.configured]
+    speaking = [
+        v for v in official if v.track.branch is official[0].track.branch and not v.track.retired
+    ]
     lead = min(speaking, key=_authority, default=None)
-    common = {"source": loaded.source, "views": views}
+    contents = hashlib.sha256()
 
     def write(path: str, text: str) -> None:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -41,24 +44,37 @@ def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
         root = "../" * path.count("/")
         write(path, templates.get_template(template).render(common | context, root=root))
 
+    def write_data(view: View, key: str, data: object) -> None:
+        write(f"data/{key}.js", text := payload.script(view, key, data))
+        contents.update(text.encode())
+
     by_op = defaultdict(list)
     for view in views:
         data = payload.OpData(view, [other for other in views if view.is_kin(other)])
-        write(f"data/{view.id}.js", payload.script(view.id, payload.commits(view)))
+        write_data(view, view.id, payload.commits(view))
         for name, op in view.ops.items():
             by_op[name].append(view)
-            key = f"{view.id}/{names.slug(name)}"
-            write(f"data/{key}.js", payload.script(key, data.of(op)))
+            write_data(view, f"{view.id}/{names.slug(name)}", data.of(op))
+    for file in sorted(_STATIC.iterdir()):
+        contents.update(file.read_bytes())
+    measured = (m for view in views for m in view.measurements.values())
+    common = {
+        "source": loaded.source,
+        "views": views,
+        # In every address of a script or of data, so that no cached one outlives a change.
+        "version": contents.hexdigest()[:8],
+        "peers": sorted({peer for measurement in measured for peer in derive.peers(measurement)}),
+    }
     for name, own in by_op.items():
         render(f"ops/{names.slug(name)}.html", "op.html", name=name, views=own)
     health = lead.health if lead else NO_RESULTS
-    badges = _badges(health, views)
+    badges = _badges(health, official)
     for path, (label, text, colour) in badges.items():
         render(path, "badge.svg", label=label, text=text, colour=colour)
     render("changes.html", "changes.html")
     render("compare.html", "compare.html")
     render("badges.html", "badges.html", badges=badges)
-    render("regressions.xml", "feed.xml", entries=_entries(views))
+    render("regressions.xml", "feed.xml", entries=feed.entries(official), views=official)
     render("index.html", "index.html", lead=lead, health=health, notes=loaded.notes)
     _copy_assets(folder)
 
@@ -78,9 +94,11 @@ def _templates() -> Environment:
         keep_trailing_newline=True,
     )
     templates.globals.update(mark=MARK, classic_page=CLASSIC_PAGE, counted=units.counted, urn=_urn)
+    templates.globals.update(links=addresses, overview=overview, search=search)
+    templates.globals.update(op_tables=op_tables.op_tables)
     templates.filters.update(
+        markdown=markup.escape,
         slug=names.slug,
-        query=lambda values: urlencode(values, errors="replace"),
         label=markup.label,
         basis=markup.basis,
         worst_first=worst_first,
@@ -95,23 +113,6 @@ def _templates() -> Environment:
 
 def _urn(*parts: str) -> str:
     return uuid.uuid5(uuid.NAMESPACE_URL, digest(*parts)).urn
-
-
-def _entries(views: list[View]) -> list[tuple[float, View, list[Incident]]]:
-    """One for each bad commit on a machine, so that a reader is told of it once."""
-    entries: dict[tuple[str, ...], tuple[float, View, list[Incident]]] = {}
-    for view in views:
-        track = view.track
-        for incident in view.incidents:
-            told = incident.stands or incident.finding.outcome == "recovered"
-            if told and incident.lead.evidence not in ("newest", "merged"):
-                commit, results = incident.span.commits[-1], track.results.results
-                first = min(track.branch.first_from(commit, results), len(results) - 1)
-                new: Any = (results[first].date_ms, view, [])
-                entry = entries.setdefault((track.machine, track.environment, commit), new)
-                if entry[1] is view:
-                    entry[2].append(incident)
-    return sorted(entries.values(), key=lambda entry: -entry[0])[:_MOST_ENTRIES]
 
 
 def _badges(overall: Health, views: list[View]) -> dict[str, tuple[str, str, str]]:
@@ -141,7 +142,7 @@ def _copy_assets(folder: Path) -> None:
     if not (plotly and plotly.origin):
         raise SiteError("plotly is not installed, and the charts need its script")
     (folder / "assets").mkdir()
-    for file in Path(__file__).with_name("static").iterdir():
+    for file in _STATIC.iterdir():
         (folder / "assets" / file.name).write_text(
             f"/* {MARK} */\n{file.read_text(encoding='utf-8')}", encoding="utf-8"
         )

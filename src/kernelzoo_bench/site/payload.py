@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from ..regression.history.alarms import Alarm
+from ..regression.history.alarms import Alarm, is_secondary
 from ..regression.history.steps import absence
 from ..regression.history.trends import Trend
 from ..schema.metrics import DEVICE_TIME, OTHER_TIMES
 from ..schema.records import OURS, Measurement
+from ..store.digests import digest
 from ..store.results import Result, SeriesId
 from . import verdicts
 from .ops import METRIC_TITLES, Op, Row
@@ -22,8 +23,10 @@ from .views import View
 _SAMPLES = {m.benchmark: m.samples for m in (DEVICE_TIME, *OTHER_TIMES) if m.samples}
 
 
-def script(key: str, data: object) -> str:
-    text = json.dumps([key, data], separators=(",", ":"))
+def script(view: View, key: str, data: object) -> str:
+    """Data name commits by number. The edition tells the numbering, as a cache may mix files."""
+    edition = digest(*view.result_of)[:8]
+    text = json.dumps([key, data, edition], separators=(",", ":"))
     return f"// Generated from the stored results. Do not edit.\nkernelzooData(...{text});\n"
 
 
@@ -43,16 +46,18 @@ class OpData:
         self._index = {result: n for n, result in enumerate(view.track.results.results)}
         self._marks: dict[SeriesId | None, list[Any]] = defaultdict(list)
         for alarm in view.alarms:
-            self._marks[alarm.series].append((alarm.effect, alarm.commits[-1]))
+            self._marks[alarm.series].append((alarm.effect, view.shown_at(alarm)))
             self._alarms[alarm.series].append(alarm)
-        judged = {alarm.series for alarm in view.alarms}
         for change in view.track.changes:
-            if change.series not in judged:
-                self._marks[change.series].append((change, change.first_after.commit))
+            if change.series and is_secondary(view.track.trends[change.series]):
+                self._marks[change.series].append((change, change.first_after))
 
     def of(self, op: Op) -> dict[str, Any]:
-        results = sorted(op.results, key=self._index.__getitem__)
+        # A run in which a case had lost its op has no value, and is a point all the same.
+        marked = (r for own in op.trends for _, r in self._marks.get(own.key, ()))
+        results = sorted({*op.results, *marked}, key=self._index.__getitem__)
         return {
+            "called": op.called,
             "commits": [self._index[result] for result in results],
             "cases": [self._case(op, row, results) for row in op.rows.values()],
             "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
@@ -69,6 +74,8 @@ class OpData:
                 for metric in sorted(row.metrics, key=order.index)
             ],
         }
+        if row.main and not self._view.track.results.is_current(row.main.key):
+            case["retired"] = True
         if row.measured:
             case["cards"] = _changes([_card(result, row.name) for result in results])
             case["code"] = _changes([_code(result, row.name) for result in results])
@@ -104,7 +111,16 @@ class OpData:
                 [number[own.results[0]], number[own.results[-1]], _short(own.value)]
                 for own in staircase.levels
             ],
-            "steps": self._steps(trend, results),
+            "steps": [
+                {
+                    "at": number[result],
+                    "outcome": mark.outcome,
+                    "ratio": _short(getattr(mark, "first_ratio", None) or mark.ratio),
+                    "causes": [cause.text for cause in mark.causes],
+                }
+                for mark, result in self._marks.get(trend.key, ())
+                if result in number
+            ],
         }
         if merged := [number[result] for result in trend.values if result not in trend.points]:
             version["merged"] = merged
@@ -133,17 +149,6 @@ class OpData:
             else:
                 gone = absence(trend.key, result, self._view.track.results, has_run)
                 yield False if gone and gone[0] == "failing" else None
-
-    def _steps(self, trend: Trend, results: list[Result]) -> list[dict[str, Any]]:
-        steps = []
-        for mark, commit in self._marks.get(trend.key, ()):
-            # A bisection can blame a commit that has no point.
-            later = range(self._view.track.branch.first_from(commit, results), len(results))
-            if (at := next((n for n in later if results[n] in trend.series), None)) is not None:
-                texts = [cause.text for cause in mark.causes]
-                ratio = _short(mark.ratio)
-                steps.append({"at": at, "outcome": mark.outcome, "ratio": ratio, "causes": texts})
-        return steps
 
 
 def _short(value: float | None) -> float | None:

@@ -1,8 +1,9 @@
 """Everything that the pages say about one track."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from statistics import geometric_mean
 
 from ..regression.history import alarms
@@ -11,17 +12,17 @@ from ..regression.history.health import Health, health
 from ..regression.history.source import Source
 from ..regression.history.tracks import Track
 from ..report import tables
-from ..report.tables import Table
 from ..schema.records import Measurement
 from ..schema.timing_warnings import run_warnings
 from ..schema.traces import Kernel
 from ..store.digests import digest
 from ..store.results import Result
-from . import names, plain_tables
-from .ops import LATENCY, Op, Row, ops_of
+from . import names
+from .ops import Op, Row, ops_of
 from .summaries import Summary, newest_measurements, summarise
 
 _RECENT_COMMITS = 10
+_RECENT_RUNS = 30
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Family:
     summary: Summary
     results: list[Result]
     """Those that its newest results are from, newest first."""
+
+    @property
+    def judged(self) -> bool:
+        return any(op.judged for op in self.ops)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ class View:
         own = digest(track.branch.name, track.machine, track.environment)[:6]
         return f"{names.slug(track.machine)}-{own}"
 
+    @property
+    def configured(self) -> bool:
+        return self.track.branch.name != self.source.unconfigured
+
     @cached_property
     def ops(self) -> dict[str, Op]:
         return ops_of(self.track)
@@ -70,6 +79,18 @@ class View:
     @cached_property
     def incidents(self) -> list[Incident]:
         return alarms.incidents(self.alarms, self.track)
+
+    @cached_property
+    def gains(self) -> list[Incident]:
+        """Those of the recent runs, the largest first."""
+        recent = set(self.track.results.results[-_RECENT_RUNS:])
+        return alarms.worst_first(
+            incident
+            for incident in self.incidents
+            if incident.finding.outcome == "faster"
+            and incident.lead.evidence != "merged"
+            and self.shown_at(incident.lead) in recent
+        )
 
     @cached_property
     def health(self) -> Health:
@@ -84,12 +105,31 @@ class View:
         return {name: op for op in self.ops.values() for name in op.rows}
 
     @cached_property
+    def result_of(self) -> dict[str, Result]:
+        return {result.commit: result for result in self.track.results.results}
+
+    @cached_property
+    def run_before(self) -> dict[str, str]:
+        """For each measured commit of the branch's own line, the one measured before it."""
+        line = [commit for commit in self.result_of if commit in self.track.branch.line]
+        return {new: old for old, new in pairwise(line)}
+
+    def shown_at(self, alarm: Alarm) -> Result:
+        """Return the first run that has a step. A bisection can blame a commit that has none."""
+        if alarm.change and alarm.change.first_after.commit == alarm.commits[-1]:
+            return alarm.change.first_after
+        results = self.track.results.results
+        later = results[self.track.branch.first_from(alarm.commits[-1], results) :]
+        own = self.track.trends[alarm.series].series if alarm.series else {}
+        return next((result for result in later if result in own), (later or results[-1:])[0])
+
+    @cached_property
     def families(self) -> list[Family]:
         members = defaultdict(list)
         for op in self.ops.values():
             members[op.family].append(op)
         return [
-            Family(name, ops, summarise(self._own(*ops)), self.newest_results(*ops))
+            Family(name, ops, summarise(self.measured(*ops)), self.newest_results(*ops))
             for name, ops in members.items()
         ]
 
@@ -109,55 +149,41 @@ class View:
         return list(dict.fromkeys(found))
 
     def summary_of(self, op: Op) -> Summary:
-        return summarise(self._own(op))
+        return summarise(self.measured(op))
 
     def newest_results(self, *ops: Op) -> list[Result]:
-        found = {_newest(row) for op in ops for row in op.rows.values()}
+        found = {row.newest for op in ops for row in op.rows.values()}
         return sorted(found, key=lambda result: -self.track.branch.place[result.commit])
 
-    def tables(self, op: Op) -> list[tuple[Table, list[str]]]:
-        """Return the newest results, and the case that each line of a table is of."""
-        found = []
-        by_axes = defaultdict(list)  # A case that has gained an axis needs other columns.
-        for measurement in self._own(op):
-            by_axes[tuple(measurement.case.params)].append(measurement)
-        for own in by_axes.values():
-            found += [
-                (t, [str(m.case) for m in own if m.status == "ok"]) for t in tables.tables(own)
-            ]
-        if plain := [row for row in op.rows.values() if not row.measured]:
-            found.append((plain_tables.table(op.name, plain), [row.name for row in plain]))
-        return [(replace(table, title=""), cases) for table, cases in found]
+    @cached_property
+    def traces(self) -> dict[str, tuple[Result, list[Kernel]]]:
+        """Each case's newest."""
+        return {
+            name: (result, trace.kernels)
+            for result in self.track.results.results
+            for name, trace in result.journal.traces.items()
+            if trace.kernels
+        }
 
     def kernels(self, op: Op) -> list[tuple[Row, Result, list[Kernel]]]:
-        """Return each case's newest trace."""
-        found = []
-        for row in op.rows.values():
-            for result in reversed(self.track.results.results) if row.measured else ():
-                if (trace := result.journal.traces.get(row.name)) and trace.kernels:
-                    found.append((row, result, trace.kernels))
-                    break
-        return found
+        return [(row, *self.traces[name]) for name, row in op.rows.items() if name in self.traces]
 
     def recent(self, op: Op) -> list[Recent]:
-        """Newest first."""
+        """Newest first. Each is held against the last run that shares a case with it."""
         own = [result for result in self.track.results.results if result in op.results]
-        own = own[-_RECENT_COMMITS - 1 :]
-        main = [
-            r for row in op.rows.values() for f in (LATENCY, "") for r in row.metrics.get(f, ())
-        ]
+        main = [row.main for row in op.rows.values() if row.main and row.main.sign > 0]
         found = []
-        for previous, result in zip([None, *own], own, strict=False):
-            pairs = [
-                (r.series.get(previous), r.series.get(result))
-                for r in main
-                if previous and r.sign > 0
-            ]
-            ratios = [new / old for old, new in pairs if old and new and 0 < new / old < 1e300]
+        for number in range(len(own) - 1, max(-1, len(own) - 1 - _RECENT_COMMITS), -1):
+            result = own[number]
+            trends = [trend for trend in main if trend.points.get(result, 0) > 0]
+            earlier = (r for r in reversed(own[:number]) if any(r in t.points for t in trends))
+            previous = next(earlier, None) if trends else None
+            olds = [(t, t.points.get(previous, 0)) for t in trends if previous]
+            ratios = [t.points[result] / old for t, old in olds if old > 1e-150 * t.points[result]]
             found.append(Recent(result, previous, geometric_mean(ratios) if ratios else None))
-        return found[::-1][:_RECENT_COMMITS]
+        return found
 
-    def _own(self, *ops: Op) -> list[Measurement]:
+    def measured(self, *ops: Op) -> list[Measurement]:
         return [self.measurements[n] for op in ops for n in op.rows if n in self.measurements]
 
 
@@ -170,7 +196,3 @@ def views_of(tracks: list[Track], source: Source) -> list[View]:
         parts += [track.branch.name] * several_branches
         views.append(View(track, source, " · ".join(parts)))
     return views
-
-
-def _newest(row: Row) -> Result:
-    return row.measured or next(reversed(next(iter(row.metrics.values()))[-1].series))

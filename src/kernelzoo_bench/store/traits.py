@@ -12,7 +12,7 @@ _UNITS = {"time": "seconds", "timeraw": "seconds", "mem": "bytes", "peakmem": "b
 
 def listed_traits(given: dict[str, Any]) -> dict[str, Any]:
     traits = {key: value for key, value in given.items() if value is not None}
-    for key in traits.keys() & {"unit", "version", "pretty_name", "type", CONTROL_TRAIT}:
+    for key in traits.keys() & {"unit", "version", "pretty_name", "type", "op_name", CONTROL_TRAIT}:
         traits[key] = str(traits[key])
     if "params" in traits:
         traits["params"] = [list(labels(axis)) for axis in traits["params"]]

@@ -1,6 +1,8 @@
 """The base class that turns a declared case into asv benchmarks."""
 
+import inspect
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +37,8 @@ class KernelBenchmark(ABC):
     """Raise this when the case changes enough that its history should start again."""
     timeout: ClassVar[float] = 300
     """Seconds for one case, with time for peers that compile at their first call."""
+    op_name: ClassVar[str] = ""
+    """What users call, for the site. Default: the first name that `case` passes to `require`."""
     version: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
@@ -118,8 +122,19 @@ def _time_call(suite: type[KernelBenchmark]) -> Callable[..., None]:
         kernel_case=True,
         host_clock=True,
         routine=dict(suite.routine),  # benchmarks.json has no other entry that is the class's own.
+        op_name=suite.op_name or _required_name(suite),
     )
     return time_call
+
+
+def _required_name(suite: type[KernelBenchmark]) -> str:
+    try:
+        found = re.search(
+            r"""require\([^,()]+,\s*["']([\w.]+)["']""", inspect.getsource(suite.case)
+        )
+    except (OSError, TypeError):  # It was typed into a prompt.
+        return ""
+    return found[1] if found else ""
 
 
 class WallClockBenchmark(KernelBenchmark):

@@ -17,13 +17,14 @@ from typing import Any
 import asv
 from asv import util
 from asv.config import Config
-from asv.graph import Graph, GraphSet
+from asv.graph import Graph, GraphSet, resample_data
 from asv.plugins.regressions import Regressions
 from asv.plugins.summarygrid import SummaryGrid
 from asv.publishing import OutputPublisher
 
 from ...regression.history.source import Loaded
 from ...regression.history.trends import Trend
+from ...site.chains import chained
 from ...site.pages import CLASSIC_PAGE
 from ...site.views import View
 from ...store.git import GitError
@@ -87,10 +88,8 @@ def write_classic(
     benchmarks = _inert(benchmarks)
     pages = []
     for publisher in sorted(util.iter_subclasses(OutputPublisher), key=lambda own: own.order):
-        if publisher is SummaryGrid:  # Its thumbnails would average the machines.
-            first = GraphSet()
-            first._groups = {name: group[:1] for name, group in graphs._groups.items()}
-            publisher.publish(conf, repo, benchmarks, first, revisions)
+        if publisher is SummaryGrid:
+            _write_thumbnails(views, benchmarks, revisions, conf.html_dir)
         elif publisher is not Regressions:
             publisher.publish(conf, repo, benchmarks, graphs, revisions)
         pages.append([publisher.name, publisher.button_label, publisher.description])
@@ -194,6 +193,25 @@ def _add_graphs(
         if graph.rows and graphs._graphs.setdefault(graph.path, graph) is graph:
             graphs._groups.setdefault(name, []).append(graph)
     return drawn
+
+
+def _write_thumbnails(
+    views: list[View], benchmarks: dict[str, Any], revisions: dict[str, int], folder: str
+) -> None:
+    """asv's own would average the machines, and whichever cases each run has."""
+    drawn: dict[str, list[Trend]] = {}
+    for view in views:
+        own = defaultdict(list)
+        for key, trend in view.track.trends.items():
+            if key.benchmark in benchmarks and trend.points and view.track.results.is_current(key):
+                own[key.benchmark].append(trend)
+        drawn = own | drawn
+    for name, trends in drawn.items():
+        line = chained(trends, lambda result: revisions[result.commit]) or trends[0].points
+        graph = Graph(name, {"summary": ""})
+        for revision, value in resample_data([(revisions[r.commit], v) for r, v in line.items()]):
+            graph.add_data_point(revision, value)
+        graph.save(folder)
 
 
 def _regressions(

@@ -11,7 +11,7 @@ from ...schema.units import counted
 from ...store.git import Repository
 from ...store.results import Result, Results
 
-_MOST_NAMED = 3
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,12 @@ class Source:
     repository: Repository | None = None
     tips: Mapping[str, str] = field(default_factory=dict)
     """The commit of each branch to show. The first is the one whose health heads the site."""
+    unconfigured: str | None = None
+    """The one of those that is only checked out. It speaks for neither the badges nor the feed."""
     package_dirs: tuple[str, ...] = ()
     commit_url: str = ""
     """What a commit's hash is appended to."""
+    site_url: str = ""
     policy: Policy = field(default_factory=Policy)
     waivers: Waivers = field(default_factory=Waivers)
     wanted: Callable[[str], bool] = lambda commit: True

@@ -1,7 +1,8 @@
 // The charts of an op's page, drawn with Plotly.
 "use strict";
 
-const PEER_COLOURS = ["#e8862d", "#2aa789", "#b267d6", "#d45087", "#a58a2c", "#4aa8c9"];
+const PEER_COLOURS = ["#e8862d", "#2aa789", "#b267d6", "#d45087", "#a58a2c", "#4aa8c9", "#7a9a01", "#c0603f", "#8c7ae6", "#6b8e8e"];
+const PEERS = JSON.parse(form.dataset.peers);
 const BAND_DEVIATIONS = 2;
 
 function tone(name) {
@@ -17,11 +18,12 @@ function clipped(text, length = 60) {
   return text.length > length ? `${text.slice(0, length - 1)}…` : text;
 }
 
-function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false }) {
-  const metric = document.getElementById(id);
-  metric.hidden = false;
-  metric.querySelector("figcaption").textContent = title;
-  metric.querySelector(".note").textContent = note;
+// A point's `customdata` is its place among `choices`. A click or an arrow key hands one to `onChoice`.
+async function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false, choices, chosen, onChoice }) {
+  const figure = document.getElementById(id);
+  figure.hidden = false;
+  figure.querySelector("figcaption").textContent = title;
+  figure.querySelector(".note").textContent = note;
   const axis = ({ title, ...rest }) => ({
     title: { text: plain(title ?? ""), standoff: 6 },
     gridcolor: tone("rule"),
@@ -44,7 +46,34 @@ function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false 
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
   const settings = { responsive: true, displayModeBar: false, showTips: false };
-  return Plotly.newPlot(metric.querySelector("div"), traces, layout, settings);
+  const chart = figure.querySelector("div");
+  chart.ariaLabel = title;
+  chart.onkeydown = (event) => {
+    const now = choices.indexOf(chosen);
+    const next = { ArrowLeft: now - 1, ArrowRight: now + 1, Home: 0, End: choices.length - 1 }[event.key];
+    if (next === undefined) return;
+    event.preventDefault();
+    if (next in choices) onChoice(choices[next]);
+  };
+  await Plotly.react(chart, traces, layout, settings);
+  chart.removeAllListeners("plotly_click");
+  chart.on("plotly_click", ({ points: [{ customdata }] }) => customdata in choices && onChoice(choices[customdata]));
+}
+
+function ring(x, y) {
+  const marker = { symbol: "circle-open", size: 19, color: tone("text"), line: { width: 2 } };
+  return { name: "selected", x: [x], y: [y], mode: "markers", marker, hoverinfo: "skip", showlegend: false };
+}
+
+// Says which commit a case's newest results are from, unless that is the machine's newest.
+function olderCommit({ newest }, everyCommit) {
+  return newest && newest.commit < everyCommit.length - 1 ? everyCommit[newest.commit][0].slice(0, 8) : "";
+}
+
+function olderNote(cases, everyCommit) {
+  const older = cases.map((kase) => olderCommit(kase, everyCommit)).filter(Boolean);
+  const which = older.length === cases.length ? "All" : `${older.length} of ${cases.length}`;
+  return older.length ? ` ${which} are from an older commit: ${[...new Set(older)].slice(0, 4).join(", ")}.` : "";
 }
 
 function hide(id) {
@@ -66,9 +95,10 @@ function stepText(step) {
   return `${step.outcome}${step.ratio === null ? "" : ` ${percent(step.ratio)}`}`;
 }
 
-// `commits` are the op's, as [hash, date, subject]. `onPoint` hears the index of a clicked one.
-async function drawHistory(id, { metric, kase, commits, onPoint }) {
+// `commits` are the op's, as [hash, date, subject]. `runs`, `selected` and what `onPoint` hears are indices of them.
+function drawHistory(id, { metric, kase, commits, runs, selected, onPoint }) {
   if (!metric) return hide(id);
+  const place = new Map(runs.map((at, position) => [at, position]));
   const numbers = metric.versions.flatMap((v) => v.values).filter((v) => typeof v === "number");
   const [low, high] = [Math.min, Math.max].map((pick) => numbers.reduce((a, b) => pick(a, b), numbers[0] ?? 0));
   const [scale, unit] = unitFor(Math.max(-low, high), metric.unit);
@@ -82,18 +112,23 @@ async function drawHistory(id, { metric, kase, commits, onPoint }) {
       const value = formatted(version.values[at], metric.unit);
       return hover([value, `${hash.slice(0, 8)}  ${day(date)}`, subject, valueAt(kase.cards, at), ...causes]);
     };
+    const height = (at) => (version.values[at] === false ? high : version.values[at]) / scale;
     const points = (name, at, style) => ({
       name,
-      x: at,
-      y: at.map((n) => (version.values[n] === false ? high : version.values[n]) / scale),
+      x: at.map((n) => place.get(n)),
+      customdata: at.map((n) => place.get(n)),
+      y: at.map(height),
       hovertext: at.map(label),
       hoverinfo: "text",
       mode: "markers",
       ...style,
     });
     const where = (test) => [...version.values.keys()].filter((n) => test(version.values[n]));
-    const measured = where((value) => typeof value === "number");
-    traces.push(...bands(version, scale));
+    const merged = version.merged ?? [];
+    const measured = where((value) => typeof value === "number").filter((at) => !merged.includes(at));
+    const steps = version.steps.filter(({ at }) => version.values[at] !== null);
+    traces.push(...bands(version, scale, place));
+    traces.push(points("merged", merged, { marker: { color: tone("faint"), symbol: "circle-open", size: 7 } }));
     traces.push(points("points", measured, {
       mode: "lines+markers",
       line: { color: tone("link"), width: 1.2 },
@@ -101,13 +136,14 @@ async function drawHistory(id, { metric, kase, commits, onPoint }) {
     }));
     const cross = { color: tone("bad"), symbol: "x", size: 10 };
     traces.push(points("failures", where((value) => value === false), { marker: cross }));
-    const marks = version.steps.map((step) => STEP_MARKS[step.outcome] ?? ["faint", "diamond-open"]);
+    const marks = steps.map((step) => STEP_MARKS[step.outcome] ?? ["faint", "diamond-open"]);
     const color = marks.map(([name]) => tone(name));
     const marker = { color, symbol: marks.map(([, symbol]) => symbol), size: 13 };
-    traces.push(points("steps", version.steps.map((step) => step.at), { marker }));
-    version.steps.forEach(({ at }, n) => {
+    traces.push(points("steps", steps.map((step) => step.at), { marker }));
+    if (version.values[selected] !== null && place.has(selected)) traces.push(ring(place.get(selected), height(selected)));
+    steps.forEach(({ at }, n) => {
       const line = { color: color[n], width: 1, dash: "dot" };
-      shapes.push({ type: "line", x0: at, x1: at, yref: "paper", y0: 0, y1: 1, line, layer: "below" });
+      shapes.push({ type: "line", x0: place.get(at), x1: place.get(at), yref: "paper", y0: 0, y1: 1, line, layer: "below" });
     });
   }
   // An axis that spans only the noise would make a steady series look wild.
@@ -115,29 +151,32 @@ async function drawHistory(id, { metric, kase, commits, onPoint }) {
   const span = [low - margin, high + margin].map((value) => value / scale);
   traces.push({ x: [0, 0], y: span, mode: "markers", marker: { opacity: 0 }, hoverinfo: "skip" });
   const width = document.getElementById("charts").clientWidth / (id === "history" ? 1 : 2);
-  const every = Math.ceil(commits.length / Math.max(3, Math.floor(width / 120)));
-  const ticks = [...commits.keys()].filter((n) => (commits.length - 1 - n) % every === 0);
-  const edge = Math.max(0.5, commits.length / 60);
-  const chart = await draw(id, {
+  const every = Math.ceil(runs.length / Math.max(3, Math.floor(width / 120)));
+  const ticks = [...runs.keys()].filter((n) => (runs.length - 1 - n) % every === 0);
+  const edge = Math.max(0.5, runs.length / 60);
+  draw(id, {
+    choices: runs,
+    chosen: selected,
+    onChoice: onPoint,
     title: `${metric.title} by commit`,
     note: historyNote(metric),
     traces,
     shapes,
     x: {
       tickvals: ticks,
-      ticktext: ticks.map((n) => plain(commits[n][0].slice(0, 8))),
-      range: [-edge, commits.length - 1 + edge],
+      ticktext: ticks.map((n) => `${day(commits[runs[n]][1])}<br>${plain(commits[runs[n]][0].slice(0, 8))}`),
+      tickangle: 0,
+      range: [-edge, runs.length - 1 + edge],
       showgrid: false,
     },
     y: { title: unit, exponentformat: "e", rangemode: low >= 0 ? "nonnegative" : "normal" },
   });
-  chart.on("plotly_click", (event) => onPoint(event.points[0].x));
 }
 
-function bands({ levels, noise, quartiles }, scale) {
+function bands({ levels, noise, quartiles }, scale, place) {
   const look = { name: "band", mode: "lines", fill: "toself", hoverinfo: "skip", line: { width: 0 } };
   const box = (from, to, low, high) => ({
-    x: [from - 0.4, to + 0.4, to + 0.4, from - 0.4, null],
+    x: [place.get(from) - 0.4, place.get(to) + 0.4, place.get(to) + 0.4, place.get(from) - 0.4, null],
     y: [...[low, low, high, high].map((value) => value / scale), null],
   });
   const spread = Math.exp(BAND_DEVIATIONS * noise);
@@ -159,7 +198,7 @@ function historyNote(metric) {
 }
 
 // `cases` differ only in the parameter `over`.
-function drawScaling({ cases, over, metric }) {
+function drawScaling({ cases, chosen, over, metric, everyCommit, onCase }) {
   if (!over) return hide("scaling");
   const size = (kase) => new Map(kase.params).get(over);
   const numeric = cases.every((kase) => Number(size(kase)) > 0);
@@ -179,23 +218,28 @@ function drawScaling({ cases, over, metric }) {
   const values = [...lines.values()].flat().map(({ value }) => value);
   if (!values.length) return hide("scaling");
   const [scale, unit] = unitFor(Math.min(...values), base);
-  let peers = 0;
   const traces = [...lines].map(([name, points]) => ({
     name: plain(name),
     x: points.map(({ x }) => x),
     y: points.map(({ value }) => value / scale),
-    hovertext: points.map(({ value, kase }) => hover([`${name}: ${formatted(value, base)}`, kase.label])),
+    customdata: points.map(({ kase }) => ordered.indexOf(kase)),
+    hovertext: points.map(({ value, kase }) => hover([`${name}: ${formatted(value, base)}`, kase.label, olderCommit(kase, everyCommit)])),
     hoverinfo: "text",
     mode: numeric ? "lines+markers" : "markers",
     marker: { size: numeric ? 6 : 10 },
     line: name === "ours" ? { color: tone("link"), width: 3 }
       : name === "eager" ? { color: tone("faint"), width: 1.2, dash: "dot" }
-      : { color: PEER_COLOURS[peers++ % PEER_COLOURS.length], width: 1.5 },
+      : { color: PEER_COLOURS[PEERS.indexOf(name) % PEER_COLOURS.length], width: 1.5 },
   }));
+  const own = lines.get("ours")?.find(({ kase }) => kase === chosen);
+  if (own) traces.push(ring(own.x, own.value / scale));
   const tickvals = ordered.map((kase, position) => (numeric ? Number(size(kase)) : position));
   draw("scaling", {
     title: `${timed ? "Latency" : metric.title} over ${over}`,
-    note: "The newest results, with the other parameters as in the chosen case.",
+    note: `The newest results, with the other parameters as in the chosen case.${olderNote(cases, everyCommit)}`,
+    choices: ordered,
+    chosen,
+    onChoice: onCase,
     traces,
     legend: timed,
     x: { title: over, type: numeric ? "log" : "linear", tickvals, ticktext: ordered.map((k) => plain(clipped(size(k), 16))) },
@@ -209,13 +253,14 @@ function logAxis(title, values) {
 }
 
 // An op with no matrix FLOPs has one roof, the bandwidth, and is drawn against its bytes.
-function drawRoofline({ cases, chosen, bandwidth }) {
+function drawRoofline({ cases, chosen, bandwidth, everyCommit, onCase }) {
   const known = cases.filter(({ newest }) => newest?.floor && newest.bytes);
   if (!known.length) return hide("roofline");
   const gemms = known.every(({ newest }) => newest.flops);
   const work = ({ newest }) => (gemms ? newest.flops / 1e12 : newest.bytes / 1e9);
   const place = ({ newest }) => (gemms ? newest.flops / newest.bytes : newest.bytes / 2 ** 20);
   const seconds = ({ newest }) => new Map(newest.seconds).get("ours");
+  known.sort((a, b) => place(a) - place(b));
   const peak = Math.max(...known.map((kase) => work(kase) / kase.newest.floor));
   const roof = (x) => (gemms ? Math.min(peak, (x * bandwidth) / 1e12) : peak);
   const [left, right] = [Math.min(...known.map(place)) / 1.5, Math.max(...known.map(place))];
@@ -226,22 +271,27 @@ function drawRoofline({ cases, chosen, bandwidth }) {
   const rates = known.map((kase) => work(kase) / seconds(kase));
   const label = (kase, n) => {
     const share = Math.round((100 * kase.newest.floor) / seconds(kase));
-    return hover([`${formatted(rates[n], unit)}, ${share}% of its ceiling`, kase.label]);
+    return hover([`${formatted(rates[n], unit)}, ${share}% of its ceiling`, kase.label, olderCommit(kase, everyCommit)]);
   };
   draw("roofline", {
     title: "Roofline",
-    note: "The roof is what this card was measured to reach. The large point is the chosen case.",
+    note: `The roof is what this card was measured to reach.${olderNote(known, everyCommit)}`,
+    choices: known,
+    chosen,
+    onChoice: onCase,
     traces: [
       { name: "roof", x: corners, y: corners.map(roof), mode: "lines", hoverinfo: "skip", line: { color: tone("faint") } },
       {
         name: "cases",
         x: known.map(place),
         y: rates,
+        customdata: [...known.keys()],
         hovertext: known.map(label),
         hoverinfo: "text",
         mode: "markers",
-        marker: { color: tone("link"), size: known.map((kase) => (kase === chosen ? 15 : 7)), line: { width: 0 } },
+        marker: { color: tone("link"), size: 7, line: { width: 0 } },
       },
+      ...(known.includes(chosen) ? [ring(place(chosen), rates[known.indexOf(chosen)])] : []),
     ],
     x: logAxis(gemms ? "FLOPs per byte" : "MiB moved", corners),
     y: logAxis(unit, [...rates, peak]),

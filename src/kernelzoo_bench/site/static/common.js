@@ -14,21 +14,57 @@ function choose(name, value) {
   history.replaceState(null, "", location.pathname + (query && `?${query}`) + location.hash);
 }
 
-function startControls(show) {
-  const update = () => {
+let redraw;
+
+// `show` may fail to load its data. Then `clear` removes what belongs to an earlier choice.
+function startControls(show, clear = () => {}) {
+  redraw = async () => {
     keepChoicesInLinks();
-    return show();
+    notice("failure");
+    try {
+      await show();
+    } catch (error) {
+      clear();
+      notice("failure", `${error.message} `, element("button", { onclick: redraw }, "Try again"));
+    }
+    keepChoicesInLinks();
   };
+  followTrack();
   for (const field of form.elements) {
     restore(field);
     field.addEventListener(field.type === "search" ? "input" : "change", () => {
       choose(field.name, field.value);
-      update();
+      if (field.name === "track") notice("track");
+      redraw();
     });
   }
   form.addEventListener("submit", (event) => event.preventDefault());
   form.hidden = false;
-  update();
+  redraw();
+}
+
+// Shows a line of its own under the controls, or without any text removes it.
+function notice(id, ...children) {
+  document.getElementById(`notice-${id}`)?.remove();
+  if (children.length) form.after(element("p", { id: `notice-${id}`, className: "doubt", role: "status" }, ...children));
+}
+
+// A track's id is its machine's name and a hash. A branch's goes when that is merged.
+function sameMachine(id, other) {
+  return id.replace(/-\w+$/, "") === other.replace(/-\w+$/, "");
+}
+
+function followTrack() {
+  const [wanted, options] = [choices.get("track"), [...form.elements.track.options]];
+  if (!wanted || options.some(({ value }) => value === wanted)) return;
+  const heir = options.find(({ value }) => sameMachine(value, wanted));
+  choose("track", heir?.value);
+  notice("track", heir ? `This link's branch or environment is gone, so this is ${heir.text}.` : "This link's machine has no results here.");
+}
+
+// Returns the commits whose hash starts with `text`.
+function startingWith(text, hashes) {
+  return [...new Set(hashes)].filter((hash) => hash.startsWith(text.trim().toLowerCase()));
 }
 
 function restore(field, fallback = field.options?.[0]?.value ?? "") {
@@ -66,34 +102,59 @@ function applyFilters(alsoWanted = () => true) {
   }
   for (const item of document.querySelectorAll("[data-filtered]")) {
     const cells = item.cells ? [...item.cells] : [item];
-    const text = [item.dataset.case ?? "", ...cells.map((cell) => cell.textContent)].join(" ");
+    const text = [item.dataset.filtered, item.dataset.case ?? "", ...cells.map((cell) => cell.textContent)].join(" ");
     item.hidden = !(passesFilter(text) && alsoWanted(item));
   }
+  const hasMatch = (part) => part.querySelector("[data-filtered]:not([hidden])");
+  for (const group of document.querySelectorAll("[data-group]")) group.hidden = !hasMatch(group);
+  const query = form.elements.q.value.trim();
+  const none = query && ![...document.querySelectorAll("[data-track]:not([hidden])")].some(hasMatch);
+  notice("filter", ...(none ? [`Nothing on this page matches “${query}”.`] : []));
 }
 
 const loading = new Map();
+// New after a failure, so that a second try asks the server and not a cache.
+let attempt = "";
 
 function load(key) {
   if (!loading.has(key)) {
     const entry = {};
     entry.promise = new Promise((resolve, reject) => {
-      entry.resolve = resolve;
-      const onerror = () => reject(new Error(`data/${key}.js is missing. Publish again, and reload.`));
-      document.head.append(element("script", { src: `${root}data/${key}.js`, onerror }));
+      const done = () => {
+        script.remove();
+        if (entry.file) return resolve(entry.file);
+        forget(key);
+        reject(new Error(`Could not load data/${key}.js.`));
+      };
+      const src = `${root}data/${key}.js?v=${document.body.dataset.version}${attempt}`;
+      const script = element("script", { src, onload: done, onerror: done });
+      document.head.append(script);
     });
     loading.set(key, entry);
   }
   return loading.get(key).promise;
 }
 
-// Each file under data/ calls this.
-function kernelzooData(key, data) {
-  loading.get(key).resolve(data);
+function forget(...keys) {
+  for (const key of keys) loading.delete(key);
+  attempt = `-${Date.now()}`;
 }
 
-addEventListener("unhandledrejection", (event) => {
-  form.after(element("p", { className: "doubt" }, event.reason.message));
-});
+// Each file under data/ calls this.
+function kernelzooData(key, data, edition) {
+  if (loading.has(key)) loading.get(key).file = { data, edition };
+}
+
+// Returns a track's commits and then those ops, all from one publication.
+async function loadTrack(track, slugs = []) {
+  const keys = [track, ...slugs.map((slug) => `${track}/${slug}`)];
+  for (let tries = 0; tries < 2; tries++) {
+    const files = await Promise.all(keys.map(load));
+    if (files.every(({ edition }) => edition === files[0].edition)) return files.map(({ data }) => data);
+    forget(...keys);
+  }
+  throw new Error("The site is being published again.");
+}
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);

@@ -14,14 +14,16 @@ const CODE_FACTS = {
   serialised: "serialised",
 };
 let turn = 0;
+const QUIET = ["unchanged", "no step"];
 
 async function showComparison() {
   const mine = ++turn;
-  const chosen = tracks.find(({ id }) => id === form.elements.track.value);
+  const asked = ["head", "base"].map((side) => choices.get(side)).filter(Boolean);
+  const chosen = await trackFor(asked);
   const kin = tracks.filter(({ line }) => JSON.stringify(line) === JSON.stringify(chosen.line));
   const commits = new Map();
   for (const track of [chosen, ...kin]) {
-    (await load(track.id)).forEach(([hash, date, subject], index) => {
+    (await loadTrack(track.id))[0].forEach(([hash, date, subject], index) => {
       if (!commits.has(hash)) commits.set(hash, { hash, date, subject, track, index });
     });
   }
@@ -29,42 +31,95 @@ async function showComparison() {
   const own = [...commits.values()].filter(({ track }) => track === chosen);
   const listed = [...own.toReversed(), ...[...commits.values()].slice(own.length).toReversed()];
   const options = listed.map(({ hash, subject, date }) => [hash, `${hash.slice(0, 8)} ${subject.slice(0, 70) || day(date)}`]);
-  const head = commits.get(offer("head", options, own.at(-1).hash));
-  const base = commits.get(offer("base", options, (own[own.indexOf(head) - 1] ?? head).hash));
-  const [before, after] = await Promise.all([base, head].map(casesAt));
+  const problems = [];
+  const pick = (side, fallback) => {
+    const text = choices.get(side);
+    const found = text ? startingWith(text, commits.keys()) : [fallback.hash];
+    // The defaults change with later results, so the address names both commits.
+    if (found.length === 1) choose(side, found[0]);
+    else problems.push(`${text.slice(0, 8)} ${found.length ? "is the start of several commits" : "has no results"} on this machine, so another commit is the ${side}.`);
+    return commits.get(offer(side, options, fallback.hash));
+  };
+  form.elements.track.value = chosen.id;
+  choose("track", chosen.id);
+  const head = pick("head", own.at(-1));
+  const base = pick("base", own[own.indexOf(head) - 1] ?? head);
+  const [after, before] = await Promise.all([casesAt(head, head.track), casesAt(base, head.track, base.track)]);
   if (mine !== turn) return;
 
-  const rows = [...after].flatMap(([name, now]) => (before.has(name) ? compared(before.get(name), now) : []));
+  const only = { case: choices.get("case"), op: choices.get("op") };
+  const within = (side) => (!only.case || side.kase.name === only.case) && (!only.op || side.slug === only.op);
+  const matches = (row) => within(row.side) && passesFilter(`${searchWords(row.side)} ${row.title} ${row.verdict} ${base.hash} ${head.hash}`);
+  const rows = [...after].flatMap(([name, now]) => (before.has(name) ? compared(before.get(name), now) : [])).filter(matches);
+  const apart = [...alone(before, after, "base only"), ...alone(after, before, "head only")].filter(matches);
   const counts = VERDICTS.map((verdict) => [rows.filter((row) => row.verdict === verdict).length, verdict]);
   const tally = counts.filter(([count]) => count).map((pair) => pair.join(" ")).join(", ");
-  const apart = new Set([...before.keys(), ...after.keys()].filter((name) => before.has(name) !== after.has(name)));
-  const unknown = ["base", "head"].filter((side) => choices.get(side) && !commits.has(choices.get(side)));
-  const everything = form.elements.show.value === "all";
-  const shown = rows.filter((row) => (everything || !["unchanged", "no step"].includes(row.verdict)) && passesFilter(`${row.side.kase.name} ${row.title}`));
+  const show = form.elements.show.value;
+  const shown = show === "apart" ? apart : rows.filter((row) => show === "all" || !QUIET.includes(row.verdict));
+  const narrowed = only.case || only.op;
+  const nothing = choices.has("q") ? `Nothing that both measured matches “${choices.get("q")}”.` : "These commits have no case in common.";
   document.getElementById("comparison").replaceChildren(
     element("section", { className: "card" },
-      ...unknown.map((side) => element("p", { className: "doubt" },
-        `${choices.get(side).slice(0, 8)} has no results on this machine, so another commit is the ${side}.`)),
-      ...[["Base", base], ["Head", head]].map(([side, { hash, subject }]) =>
-        element("p", {}, `${side} `, commitLink(hash), ` ${subject}`)),
-      element("h2", {}, base === head ? "Choose two commits." : tally || "These commits have no case in common."),
-      element("p", { className: "note" }, apart.size ? `${apart.size} cases were measured at only one of them.` : ""),
+      ...problems.map((text) => element("p", { className: "doubt" }, text)),
+      ...[["Base", base, before], ["Head", head, after]].map(([side, { hash, subject, date }, cases]) =>
+        element("p", {}, `${side} `, commitLink(hash), ` ${subject} `, element("span", { className: "note" }, [day(date), ...cardsOf(cases)].join(" · ")))),
+      element("h2", {}, base === head ? "Choose two commits." : tally || nothing),
+      element("p", { className: "note" }, ...(narrowed ? [`Only ${narrowed}. `, change({ case: "", op: "" }, "Show every case")] : [])),
+      element("p", { className: "note" }, ...(apart.length ? [`${apart.length} measured at only one of them. `, show === "apart" ? "" : change({ show: "apart" }, "List them")] : [])),
       shown.length && base !== head ? table(shown) : "",
     ),
   );
 }
 
-async function casesAt({ track, index }) {
+function change(wanted, text) {
+  const query = new URLSearchParams(choices);
+  for (const [name, value] of Object.entries(wanted)) value ? query.set(name, value) : query.delete(name);
+  return link("compare.html", query, text);
+}
+
+// A link that names commits and no machine means the first machine that has them.
+async function trackFor(starts) {
+  for (const track of choices.has("track") || !starts.length ? [] : tracks) {
+    const hashes = (await loadTrack(track.id))[0].map(([hash]) => hash);
+    if (starts.every((start) => startingWith(start, hashes).length)) return track;
+  }
+  return tracks.find(({ id }) => id === form.elements.track.value);
+}
+
+// A commit that several branches share is read from the first of `candidates` that has it.
+async function casesAt({ hash }, ...candidates) {
   const found = new Map();
-  const ops = await Promise.all(track.ops.map((slug) => load(`${track.id}/${slug}`)));
-  ops.forEach((op, number) => {
-    const at = op.commits.indexOf(index);
-    for (const kase of at < 0 ? [] : op.cases) {
-      const side = { kase, at, track, slug: track.ops[number] };
-      if (valueAt(kase.code, at) || kase.figures.some((metric) => point(metric, at))) found.set(kase.name, side);
-    }
-  });
+  for (const track of candidates) {
+    const [commits, ...ops] = await loadTrack(track.id, track.ops);
+    const index = commits.findIndex(([own]) => own === hash);
+    if (index < 0) continue;
+    ops.forEach((op, number) => {
+      const at = op.commits.indexOf(index);
+      for (const kase of at < 0 ? [] : op.cases) {
+        const side = { kase, at, hash, track, slug: track.ops[number], called: op.called };
+        if (valueAt(kase.code, at) || kase.figures.some((metric) => point(metric, at))) found.set(kase.name, side);
+      }
+    });
+    break;
+  }
   return found;
+}
+
+function cardsOf(cases) {
+  return new Set([...cases.values()].map(({ kase, at }) => valueAt(kase.cards, at)).filter(Boolean));
+}
+
+function searchWords({ kase, at, called }) {
+  const kernels = valueAt(kase.code, at)?.map(({ name }) => name) ?? [];
+  return [kase.name, called, ...kernels, ...(kase.newest?.seconds.map(([name]) => name) ?? [])].join(" ");
+}
+
+function alone(cases, others, verdict) {
+  return [...cases.values()].filter(({ kase }) => !others.has(kase.name)).map((side) => {
+    const metric = side.kase.figures.find((own) => point(own, side.at));
+    const value = metric ? formatted(point(metric, side.at).value, metric.unit) : "";
+    return { side, key: metric?.key, title: metric?.title ?? "Compiled code", verdict, cells: verdict === "base only" ? [value, "", ""] : ["", value, ""], size: 0 };
+  });
 }
 
 function point(metric, at) {
@@ -130,18 +185,22 @@ function table(rows) {
   const ranked = rows.toSorted((a, b) => VERDICTS.indexOf(a.verdict) - VERDICTS.indexOf(b.verdict) || b.size - a.size);
   const body = element("tbody");
   for (const { side, key, title, verdict, cells } of ranked) {
-    const query = { track: side.track.id, case: side.kase.name, figure: key };
+    const query = { track: side.track.id, case: side.kase.name, ...(key && { figure: key }), at: side.hash };
     const wide = cells.length === 1 ? { colSpan: 3, className: "wraps" } : {};
     body.append(element("tr", {},
       element("td", {}, element("span", { className: `pill ${verdict}` }, verdict)),
-      element("td", { className: "wraps" }, link(`ops/${side.slug}.html`, query, side.kase.name)),
+      element("td", { className: "wraps case" }, link(`ops/${side.slug}.html`, query, side.kase.name)),
       element("td", {}, title),
       ...cells.map((text) => element("td", wide, text)),
     ));
   }
   const header = ["Verdict", "Case", "Metric", "Base", "Head", "Change"].map((text) => element("th", {}, text));
   const head = element("thead", {}, element("tr", {}, ...header));
-  return element("div", { className: "scroll" }, element("table", { className: "text" }, head, body));
+  return element("div", { className: "scroll" }, element("table", { className: "text comparison" }, head, body));
 }
 
-if (form) startControls(showComparison);
+if (form) {
+  // Another machine has other commits.
+  form.elements.track.addEventListener("change", () => ["base", "head"].forEach((side) => choose(side, "")));
+  startControls(showComparison, () => document.getElementById("comparison").replaceChildren());
+}
