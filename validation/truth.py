@@ -12,12 +12,13 @@ from pathlib import Path
 from statistics import median
 from types import ModuleType
 
+from kernelzoo_bench.asv.project import load_project
 from kernelzoo_bench.case import Case, Draw
 from kernelzoo_bench.measure import process, timers
 from kernelzoo_bench.measure.harness import buffers_for
 from kernelzoo_bench.schema.records import CaseId
 from kernelzoo_bench.suite.discovery import load_suites
-from kernelzoo_bench.suite.sides import copy_side
+from kernelzoo_bench.suite.sides import prepare_side
 
 from .checks import REPOSITORY
 
@@ -59,10 +60,11 @@ def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]
 
 
 def _import(commit: str) -> ModuleType:
-    side = copy_side(REPOSITORY, ["src/kernelzoo"], commit, Path(_COPIES.name))
+    project = load_project(REPOSITORY.path / "asv.conf.json")
+    side = prepare_side(project, commit, Path(_COPIES.name), print).installed
     name = f"kernelzoo_{side.digest}"  # Triton's cache keys can depend on it.
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, side.package / "__init__.py")
+        spec = importlib.util.spec_from_file_location(name, side.root / "kernelzoo/__init__.py")
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])

@@ -43,9 +43,7 @@ def test_what_was_typed_is_told_from_a_default(plain):
     assert plain.asv("compare", "main", "HEAD", "-f", "1.1").startswith("Passed: 2 unchanged.")
     assert plain.asv("compare", "main", "HEAD", "--factor=1.04", code=1).startswith("Failed")
     assert "expected 1 or more" in plain.asv("compare", "main", "HEAD", "-f", "0.05", code=2)
-    assert "-m is given as A and B" in plain.asv(
-        "compare", "HEAD", "HEAD", "-m", "A", "-mB", code=2
-    )
+    assert "no results on A" in plain.asv("compare", "HEAD", "HEAD", "-m", "A", "-mB", code=2)
 
 
 def test_continuous_gives_a_failure_its_verdict(plain):

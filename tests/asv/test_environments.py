@@ -29,12 +29,12 @@ def test_no_commit_finds_the_extensions_that_another_built(plain):
     assert [plain.stored(commit, "track_cost") for commit in commits] == [[1], [2]]
 
 
-def test_a_package_that_is_not_the_commits_is_refused(kernels):
-    kernels.commit(DOUBLE)
-    kernels.write("src/toy/__init__.py", DOUBLE + "# Edited.")
+def test_the_commits_package_is_measured_whatever_edits_the_search_path(kernels):
+    commit = kernels.commit(DOUBLE)
+    kernels.write("src/toy/__init__.py", "def double(x): return 1 / 0")
     kernels.write("benchmarks/__init__.py", f"import sys; sys.path.insert(0, '{kernels.root}/src')")
-    assert "does not load the code of commit" in kernels.asv("run", code=1)
-    assert not list(kernels.root.glob("results/*/*.jsonl"))
+    kernels.asv("run", "-b", "Double.track_error")
+    assert kernels.stored(commit, "Double.track_error") == [0, 0, 0]
 
 
 @pytest.mark.parametrize("mistake", [{"project": "Toy"}, {"package_dir": "src"}])

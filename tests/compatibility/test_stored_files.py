@@ -43,7 +43,10 @@ def test_a_journal_opens_and_is_written_again_with_all_that_it_held(tmp_path):
         copy.add_trace(trace)
     assert contents.cases and contents.traces and not contents.unreadable_lines
     originals = entries(stored)
-    assert all(entry in originals for entry in entries(copy.path))
+    for entry in entries(copy.path):
+        for kernel in entry.get("trace", {}).get("kernels", []):
+            assert kernel.pop("scalars") is None  # A later key, which these runs did not record.
+        assert entry in originals
 
 
 def test_every_committed_result_opens_and_a_run_would_add_to_the_newest_series():

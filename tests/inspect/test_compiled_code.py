@@ -94,6 +94,25 @@ def test_asv_stores_the_facts_and_sees_a_spill_but_not_a_moved_line(project):
     assert "spills 0 → " in project.kernelzoo("history", code=1)
 
 
+def test_a_changed_scalar_is_a_cause_and_one_that_changes_in_every_call_is_not(tmp_path):
+    source = """
+        import itertools, torch, triton, triton.language as tl
+        steps = itertools.count(100 * ROWS, 32)
+
+        @triton.jit
+        def fill(out_ptr, rows, step, scale, BLOCK: tl.constexpr):
+            tl.store(out_ptr, rows + step + scale + BLOCK)
+
+        def plain(x):
+            fill[(1,)](x, ROWS, next(steps), 0.5, 8)
+    """
+    project = Project(tmp_path, BENCHMARKS)
+    for rows in (64, 32):
+        project.commit(source.replace("ROWS", str(rows)))
+    text = project.kernelzoo("check", "HEAD~", "HEAD", "-b", "plain")
+    assert "fill: argument rows 64 → 32\n" in text
+
+
 def test_inductor_and_the_kernels_share_one_triton_cache(tmp_path):
     script = (
         "from kernelzoo_bench.measure.triton_cache import share_triton_cache\n"

@@ -14,7 +14,7 @@ from kernelzoo_bench.store.results import read_results
 def comparer(project):
     """Return `asv compare` as a function of two commits' numbers."""
     source = source_of(load_project(project.root / "asv.conf.json"))
-    results = read_results(source.results_dir, machine="Made-up-GPU")
+    results = read_results(source.results_dir, machines=["Made-up-GPU"])
     of_commit = {result.commit: result for result in results.results}
 
     def compare(base, head, **options):

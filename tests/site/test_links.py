@@ -18,6 +18,7 @@ from kernelzoo_bench.service.server import serving
 
 from ..regression.stored import comparer, rewrite
 from ..regression.test_health import git
+from ..regression.test_upgrades import upgraded
 from ..toys import wait_until
 from .sites import Site, made_up
 
@@ -249,3 +250,16 @@ def test_nothing_that_matters_needs_scrolling_sideways(browser, published):
     browser.open(published.site.url(f"compare.html?base={published.commits[0]}"))
     browser.shows("worse")
     assert not browser.run(too_wide, ".comparison")
+
+
+def test_an_upgrade_is_marked_and_two_environments_or_machines_can_be_compared(browser, tmp_path):
+    site = Site(upgraded(tmp_path).measure([9], machine="Other").root)
+    browser.open(site.url())
+    browser.follow("2 cases of bench_norm.Norm")
+    assert "triton 3.6 → 3.9" in browser.shows("upgrade +1", "#point")
+    assert browser.one("#history .annotation").text == "upgrade"
+    assert len(browser.traces("history")["points"]["x"]) == 11
+    browser.one("#point a").click()
+    assert "These are two environments" in browser.shows("1 the upgrade's")
+    browser.choose("from", "Other")
+    assert "differs" in browser.shows("These are two machines")

@@ -123,6 +123,28 @@ def test_a_new_package_hides_no_other(tmp_path, name):
     assert config(tmp_path / name)["package_dir"] == "my_kernels"
 
 
+@pytest.mark.parametrize(
+    ("files", "package"),
+    [
+        (["fast.py", "setup.py", "test_fast.py"], "fast.py"),
+        (["build.toml", "torch-ext/silu/__init__.py"], "torch-ext/silu"),
+    ],
+)
+def test_other_layouts_are_found(repository, files, package):
+    write(repository, *files)
+    assert main(["init", str(repository)]) == 0
+    assert config(repository)["package_dir"] == package
+
+
+def test_an_extension_without_a_package_gets_no_empty_one(repository, capsys):
+    (repository / "setup.py").write_text("setup(ext_modules=[Extension('fast', ['fast.c'])])")
+    assert main(["init", str(repository)]) == 2
+    assert "--package" in capsys.readouterr().err
+    assert main(["init", str(repository), "--package", "fast"]) == 0
+    assert "Each commit will be built" in capsys.readouterr().out
+    assert not (repository / "fast").exists()
+
+
 def test_a_workflow_added_later_follows_the_config(repository):
     write(repository, "results/mine")
     assert main(["init", str(repository)]) == main(["init", str(repository), "--github"]) == 0

@@ -32,8 +32,17 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("branches", "plugins", "pythons", "include", "exclude"), (list,)),
     **dict.fromkeys(("matrix", "regressions_thresholds", "regressions_first_commits"), (dict,)),
     "check": (dict,),
-    "require_gpu": (bool,),
+    **dict.fromkeys(("require_gpu", "build"), (bool,)),
+    "build_inputs": (list,),
+    "build_cache_size": (int,),
+    **dict.fromkeys(("build_command", "install_command"), (list, str, type(None))),
     **dict.fromkeys(("install_timeout", "default_benchmark_timeout"), (float, int)),
+}
+
+_UNUSED_BY_LAYERED = {
+    "uninstall_command": "each commit is installed into a new folder",
+    "conda_channels": "a layered environment has the packages of the Python that runs asv",
+    "conda_environment_file": "a layered environment has the packages of the Python that runs asv",
 }
 
 
@@ -73,6 +82,24 @@ def _load(stock_load: Callable[[str], Any], file: Path, ours: bool = True) -> An
     return conf
 
 
+def _name_ignored_keys(settings: dict[str, Any]) -> None:
+    """Other plugins have keys of their own, so an unknown one is not an error."""
+    known_keys = {*_KINDS, *vars(Config())}
+    alone = settings.get("plugins") == [PLUGIN]
+    for key in sorted(settings.keys() - known_keys):
+        if meant := get_close_matches(key.lower(), known_keys - settings.keys(), 1, cutoff=0.8):
+            log.warning(f'asv ignores the setting "{key}"; did you mean "{meant[0]}"?')
+        elif alone and not key.startswith(("/", "#", "$", "_")):  # Those stand for comments.
+            log.warning(f'asv ignores the setting "{key}".')
+    layered = settings.get("environment_type") == "layered"
+    unused = dict(_UNUSED_BY_LAYERED) if layered else {}
+    if layered and settings.get("build") is False:
+        unused |= dict.fromkeys(("build_command", "install_command"), '"build" is false')
+    for key, why in unused.items():
+        if settings.get(key):
+            log.warning(f'The setting "{key}" is not used, since {why}.')
+
+
 def _check(settings: object) -> None:
     if not isinstance(settings, dict):
         raise ValueError("expected one JSON object of settings")
@@ -80,11 +107,7 @@ def _check(settings: object) -> None:
         if key in settings and not isinstance(settings[key], kinds):
             found = json.dumps(settings[key], ensure_ascii=False)
             raise ValueError(f'"{key}" is {found}; expected {_NAMES[kinds[0]]}')
-    # Other plugins have keys of their own, so an unknown one is not an error.
-    known_keys = {*_KINDS, *vars(Config())}
-    for key in sorted(settings.keys() - known_keys):
-        for meant in get_close_matches(key.lower(), known_keys - settings.keys(), 1, cutoff=0.8):
-            log.warning(f'asv ignores the setting "{key}"; did you mean "{meant}"?')
+    _name_ignored_keys(settings)
     if settings.get("launch_method") not in (None, "auto", "spawn", "forkserver"):
         raise ValueError(
             f'"launch_method" is {settings["launch_method"]!r}; expected "forkserver" or "spawn"'

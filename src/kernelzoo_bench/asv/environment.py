@@ -1,15 +1,14 @@
 """The `layered` environment: a virtualenv that holds one commit's package and sees the host's.
 
-Nothing is built and torch is not reinstalled, so it needs no network and takes a second. Only
-the package comes from the commit: the harness and the benchmarks are always today's.
+torch is not reinstalled, so unless the project has to be built it takes a second. Only the
+package comes from the commit: the harness and the benchmarks are always today's.
 """
 
+import logging
 import os
 import shutil
-import site
 import sys
-import sysconfig
-import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,11 @@ from asv.environment import Environment, EnvironmentUnavailable
 from asv.runner import BENCHMARK_RUN_SCRIPT
 
 from ..measure.host import installed_version
-from ..store.git import GitError, Repository, empty_package, markers
-from ..store.packages import folder_digest, own_extensions, uses_triton
+from ..report.markup import plain
+from ..schema.errors import UserError
+from ..store.packages import own_extensions, uses_triton
+from ..suite.building import virtualenvs
+from ..suite.building.install import Installer
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -44,30 +46,37 @@ class Layered(Environment):  # type: ignore[misc]
         key |= {name: pin for name, pin in self._pins.items() if pin}
         self._python, self._requirements = python, key
         super().__init__(conf, python, key, tagged_env_vars)
-        folders = {"base": self._path, "platbase": self._path}
-        self._site_packages = Path(sysconfig.get_path("purelib", "venv", folders))
-        self.package: str = Path(package_dirs(conf)[0]).name
+        self._conf, self._commit_root = conf, Path(self._path, "commit")
         self.package_digest: str | None = None
-        """A hash of the package as git holds it, for the worker's import to be checked against."""
+        """A hash of what was installed, for the worker's imports to be checked against."""
         self.uses_triton = False
         self.package_variables: dict[str, str] = {}
 
+    @cached_property
+    def _installer(self) -> Installer:
+        from .project import project_of_loaded  # It imports this module.
+
+        pinned = [virtualenvs.site_packages(Path(self._path))]
+        return Installer(project_of_loaded(self._conf), _say, pinned, self.build_env_vars)
+
+    @property
+    def package(self) -> str:
+        return self._installer.project.package
+
     @property
     def installed_commit_hash(self) -> None:
-        """Installing is too cheap to be worth trusting what an earlier run left."""
+        """With builds kept, installing is too cheap to trust what an earlier run left."""
 
     def check_presence(self) -> bool:
         present = Path(self._path, "asv-env-info.json").exists()
         if present and Path(self._path, "bin", "python").exists():
-            self._see_host_packages()
+            virtualenvs.see_host_packages(Path(self._path), [self._commit_root])
             return True
         return False
 
     def _setup(self) -> None:
         log.info(f"Creating a virtualenv for {self.name}")
-        virtualenv = [sys.executable, "-m", "virtualenv", "--no-seed", "--no-periodic-update"]
-        util.check_call([*virtualenv, self._path])
-        self._see_host_packages()
+        virtualenvs.create(Path(self._path), [self._commit_root])
         wanted = [
             f"{name}=={pin}" if pin else name
             for name, pin in self._pins.items()
@@ -82,29 +91,20 @@ class Layered(Environment):  # type: ignore[misc]
                     f"pip could not install {', '.join(wanted)}, which the matrix asks for."
                 ) from None
 
-    def _see_host_packages(self) -> None:
-        # Not sys.path[0], which is the script's folder or the working one.
-        standard = Path(sysconfig.get_path("stdlib"))
-        sites = [*site.getsitepackages(), site.getusersitepackages()]
-        folders = [
-            str(Path(entry).resolve())
-            for entry in (*sys.path[not sys.flags.safe_path :], str(Path(__file__).parents[2]))
-            if Path(entry).is_dir() and (entry in sites or not Path(entry).is_relative_to(standard))
-        ]
-        lines = [f"import site; site.addsitedir({f!a})\n" for f in dict.fromkeys(folders)]
-        (self._site_packages / "host-packages.pth").write_text("".join(lines))
-
     def install_project(self, conf: Any, repo: Any, commit_hash: str) -> None:
-        target = self._site_packages / self.package
-        with tempfile.TemporaryDirectory(dir=self._path) as scratch:
-            source = _extract(conf, repo, commit_hash, Path(scratch))
-            self.package_digest = folder_digest(source)
-            self.uses_triton = uses_triton(source)
-            shutil.rmtree(target, ignore_errors=True)
-            source.rename(target)
+        # An earlier release put the package there, where it would come first.
+        stale = virtualenvs.site_packages(Path(self._path)) / self.package
+        if not any(stale.parent.glob(f"{self.package}-*.dist-info")):
+            shutil.rmtree(stale, ignore_errors=True)
+        try:
+            installed = self._installer.install(commit_hash, self._commit_root)
+        except UserError as error:
+            raise util.UserError(str(error)) from None
+        self.package_digest, self.uses_triton = installed.digest, uses_triton(installed.root)
         extensions = Path(self._path, "extensions")
         shutil.rmtree(extensions, ignore_errors=True)
-        self.package_variables = own_extensions(target, extensions)
+        self.package_variables = own_extensions(installed.root, extensions)
+        self.package_variables |= installed.provenance.variables
         self._set_commit_hash(commit_hash)
 
     def run(self, args: list[str], **options: Any) -> Any:
@@ -114,18 +114,7 @@ class Layered(Environment):  # type: ignore[misc]
         return self.run_executable("python", args, **options)
 
 
-def package_dirs(conf: Any) -> list[str]:
-    name = conf.project.replace("-", "_")
-    folders = [conf.package_dir] if hasattr(conf, "package_dir") else [f"src/{name}", name]
-    return [str(Path(conf.repo_subdir or "", folder)) for folder in folders]
-
-
-def _extract(conf: Any, repo: Any, commit_hash: str, scratch: Path) -> Path:
-    folders = package_dirs(conf)
-    try:
-        found = Repository(Path(repo._path)).extract(folders, commit_hash, scratch)
-    except GitError as error:
-        raise util.UserError(str(error)) from None
-    if found is None:
-        log.warning(f"Commit {commit_hash[:8]} has no {markers(folders)}.")
-    return found or empty_package(scratch)
+def _say(text: str) -> None:
+    with log.set_level(logging.INFO):  # asv hides all but warnings while it installs.
+        log.info(plain(text))
+    log.flush()

@@ -1,6 +1,7 @@
 """What `kernelzoo`'s own commands need from an asv project's config."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cache
@@ -14,9 +15,11 @@ from asv.environment import get_environments
 
 from ..schema.errors import UserError
 from ..store.git import Repository
+from ..suite.building import layout
+from ..suite.building.commands import Recipe
 from ..suite.project import Project
+from . import environment  # noqa: F401  It registers the `layered` type with asv.
 from .config import PLUGIN, load_for_command
-from .environment import package_dirs
 from .machine import machine_name
 
 
@@ -34,7 +37,7 @@ class AsvProject(Project):
     def machine(self) -> str:
         """Name this one, as a run would."""
         try:
-            return machine_name()
+            return machine_name(None, self.results_dir)
         except util.UserError as error:
             raise UserError(str(error)) from None
 
@@ -83,11 +86,38 @@ def project_of(conf: Any, file: Path) -> AsvProject:
     return AsvProject(
         config_file=file,
         repository=Repository(local.resolve()),
-        package_dirs=package_dirs(conf),
+        package_dirs=layout.candidates(
+            conf.project, getattr(conf, "package_dir", None), conf.repo_subdir or ""
+        ),
         benchmark_dir=root / conf.benchmark_dir,
         results_dir=root / conf.results_dir,
         env_dir=root / conf.env_dir,
         settings=vars(conf),
         html_dir=root / conf.html_dir,
+        # Each job of a back-fill has an environment of its own, and they share their builds.
+        builds_dir=root / getattr(conf, "shared_env_dir", conf.env_dir) / "builds",
+        recipe=Recipe(
+            _expand,
+            _commands(conf.build_command),
+            _commands(conf.install_command),
+            conf.install_timeout,
+            {
+                "project": conf.project,
+                "conf_dir": str(root),
+                "env_name": "layered",
+                "env_type": "layered",
+            },
+        ),
         conf=conf,
     )
+
+
+def _commands(given: str | list[str] | None) -> list[str] | None:
+    return [given] if isinstance(given, str) else given
+
+
+def _expand(command: str, variables: Mapping[str, str]) -> Any:
+    try:
+        return util.interpolate_command(command, variables)
+    except (util.UserError, ValueError, IndexError) as error:
+        raise UserError(f"{command!r}: {str(error).partition(' Available:')[0]}") from None

@@ -1,7 +1,7 @@
 """`kernelzoo check`."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..regression.check.checker import Checker
@@ -18,6 +18,14 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "head", metavar="HEAD", nargs="?", help="default: the working tree, uncommitted changes too"
     )
+    for side in ("base", "head"):
+        parser.add_argument(
+            f"--{side}-with",
+            metavar="REQ",
+            action="append",
+            default=[],
+            help=f"run {side} with this pip requirement, as in triton==3.6.0",
+        )
     add_options(parser)
     parser.set_defaults(run=run)
 
@@ -32,20 +40,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def session(
-    arguments: argparse.Namespace, *revisions: str | None
+    arguments: argparse.Namespace,
+    *revisions: str | None,
+    requirements: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Iterator[tuple[Checker, list[CaseId]]]:
     outputs.check_files(arguments)
     project = options.load_project(arguments.config)
     request = options.case_request(arguments, project)
     with (
         outputs.timed_sayer() as say,
-        checking(project, request, revisions, say, arguments.verbose) as started,
+        checking(project, request, revisions, say, arguments.verbose, requirements) as started,
     ):
         yield started
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with session(arguments, arguments.base, arguments.head) as (checker, cases):
-        result = checker(arguments.base, arguments.head, cases)
+    requirements = arguments.base_with, arguments.head_with
+    base, head = arguments.base, arguments.head
+    if any(requirements):  # One commit in two environments, unless two are named.
+        head = head or base
+    with session(arguments, base, head, requirements=requirements) as (checker, cases):
+        result = checker(base, head, cases)
     outputs.write(arguments, lambda kind: FORMATS[kind](result))
     return result.exit_code

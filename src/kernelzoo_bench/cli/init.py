@@ -16,7 +16,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--package",
         metavar="DIR",
-        help="the package to track (default: the only one, or a new one)",
+        help="the package or module to track (default: the only one, or a new one)",
     )
     parser.add_argument("--github", action="store_true", help="add a GitHub Actions workflow")
     parser.set_defaults(run=run)
@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(plain("\n  ".join([f"Wrote, in {plan.root}:", *written])))
     if plan.example:
         start = "Put your kernels in" if plan.own_function else "What is tracked is the package"
-        print(plain(f"\n{start} {plan.package_dir}/. Declare cases as {plan.example} does."))
+        print(plain(f"\n{start} {plan.package_dir}. Declare cases as {plan.example} does."))
+        if plan.why_built:
+            print(f"Each commit will be built, since {plan.why_built}.")
         print(_NEXT)
     return 0
 

@@ -4,10 +4,11 @@ import hashlib
 import json
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +21,9 @@ from ..schema.traces import Binary
 
 # Disassembly takes up to a second, so its results are kept beside the binary in Triton's cache.
 _CACHED_FACTS = "kernelzoo-facts-1.json"
+# Triton 3.6 passes a kernel's arguments after this many of its own. Later releases pack them.
+_FLAT_FROM = getattr(nvidia, "_BASE_ARGS_FORMAT_LEN", None)
+_LEAST_ADDRESS = 1 << 40
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+(.*;)", re.M)
 
 
@@ -28,6 +32,28 @@ class RecordedLaunch:
     source: Any
     metadata: Any
     grid: tuple[int, ...]
+    arguments: Sequence[object]
+    """The kernel's own, with each descriptor spread over several."""
+
+    def scalars(self) -> dict[str, str]:
+        """Those between two descriptors cannot be placed, and are left out."""
+        signature = list(self.source.signature.items())
+        ends = (
+            zip(signature, self.arguments, strict=False),
+            zip(signature[::-1], self.arguments[::-1], strict=False),
+        )
+        constants = {own.name for own in self.source.fn.params if own.is_constexpr}
+        return {
+            name: f"{value:.7g}" if isinstance(value, float) else str(value)
+            for end in ends[: 1 + any("tensordesc" in str(kind) for _, kind in signature)]
+            for (name, kind), value in takewhile(
+                lambda own: "tensordesc" not in str(own[0][1]), end
+            )
+            if isinstance(value, int | float)
+            and name not in constants
+            and not str(kind).startswith("*")
+            if not (isinstance(value, int) and abs(value) >= _LEAST_ADDRESS)
+        }
 
     @property
     def name(self) -> str:
@@ -67,7 +93,10 @@ class LaunchRecorder:
         def wrap(launch: Callable[..., Any], *descriptors: Any) -> Any:
             def noted(*arguments: Any) -> Any:
                 if self._seen is not None:
-                    self._seen.append(RecordedLaunch(source, metadata, arguments[:3]))
+                    own = arguments[_FLAT_FROM:] if _FLAT_FROM else arguments[-1]
+                    # Only numbers are kept, so that no tensor outlives its call.
+                    numbers = [value if isinstance(value, int | float) else None for value in own]
+                    self._seen.append(RecordedLaunch(source, metadata, arguments[:3], numbers))
                 return launch(*arguments)
 
             return stock_wrap(noted, *descriptors)
@@ -114,7 +143,11 @@ def resources(cubin: str) -> dict[str, Any]:
 
 
 def machine_code(cubin: str) -> dict[str, Any]:
-    code = _INSTRUCTION.findall(_dump(triton.knobs.nvidia.nvdisasm, "-c", cubin))
+    return listing_facts(_dump(triton.knobs.nvidia.nvdisasm, "-c", cubin))
+
+
+def listing_facts(listing: str) -> dict[str, Any]:
+    code = _INSTRUCTION.findall(listing)
     mmas = [line for line in code if re.search(r"\b[HQIB]GMMA\b", line)]
     return {
         "digest": hashlib.sha256("\n".join(code).encode()).hexdigest()[:16],

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
 from ..schema import units
@@ -12,8 +12,8 @@ from ..schema.metrics import metric_named
 from ..schema.traces import Binary, Kernel, Trace
 
 # Most telling first.
-OF_A_KERNEL = ("wgmma", "spill", "tiles", "code", "grid")
-KINDS = ("launch", *OF_A_KERNEL, "buffer", "host", "environment", "machine", "same")
+OF_A_KERNEL = ("wgmma", "spill", "tiles", "code", "grid", "argument")
+KINDS = ("upgrade", "launch", *OF_A_KERNEL, "buffer", "host", "environment", "machine", "same")
 _HARMFUL_CODE = ("wgmma", "spill")
 _MOST_TILES = 4
 _LONGEST_NAME = 60
@@ -62,8 +62,14 @@ def kernel_changes(base: Trace | None, head: Trace | None) -> list[Cause]:
     return _launch_changes(base, head) + _code_changes(base, head)
 
 
+def upgrades(before: Mapping[str, object], after: Mapping[str, object]) -> str:
+    """Name the versions that differ."""
+    changed = (name for name in after if before.get(name) and after[name] not in (before[name], ""))
+    return ", ".join(f"{name} {before[name]} → {after[name]}" for name in changed)
+
+
 def _code_changes(base: Trace, head: Trace) -> list[Cause]:
-    """Return one cause for each Triton kernel that differs, the one whose time moved most first."""
+    """Return one cause for each kernel that differs, the one whose time moved most first."""
     found = []
     for old, new in _matched(base, head):
         if differences := list(_differences(old, new)):
@@ -72,7 +78,7 @@ def _code_changes(base: Trace, head: Trace) -> list[Cause]:
             share = ""
             if old.seconds and new.seconds and len(head.kernels) > 1:
                 share = f" {units.percent(new.seconds / old.seconds)}"
-            text = f"{new.name}{share}: {', '.join(text for _, text in differences)}"
+            text = f"{_called(new)}{share}: {', '.join(text for _, text in differences)}"
             found.append((-abs(moved), KINDS.index(kind), Cause(kind, new.name, text)))
     return [cause for *_, cause in sorted(found, key=lambda entry: entry[:2])]
 
@@ -123,6 +129,11 @@ def _differences(old: Kernel, new: Kernel) -> Iterator[tuple[str, str]]:
         yield from _binary_differences(old.binary, new.binary)
     if old.grid != new.grid and old.grid and new.grid:
         yield "grid", f"programs {math.prod(old.grid)} → {math.prod(new.grid)}"
+    before, after = old.scalars or {}, new.scalars or {}
+    for name in [name for name in after if before.get(name, after[name]) != after[name]][
+        :_MOST_TILES
+    ]:
+        yield "argument", f"argument {name} {before[name]} → {after[name]}"
 
 
 def _binary_differences(old: Binary, new: Binary) -> Iterator[tuple[str, str]]:
@@ -134,7 +145,8 @@ def _binary_differences(old: Binary, new: Binary) -> Iterator[tuple[str, str]]:
         yield "code", f"registers {old.registers} → {new.registers}"
     if old.spilled_bytes != new.spilled_bytes:
         kind = "spill" if new.spilled_bytes > old.spilled_bytes else "code"
-        yield kind, f"spills {old.spilled_bytes} → {new.spilled_bytes} B"
+        what = "spills" if new.tiles else "local memory"
+        yield kind, f"{what} {old.spilled_bytes} → {new.spilled_bytes} B"
     if old.shared_bytes != new.shared_bytes:
         yield (
             "code",
@@ -170,10 +182,10 @@ def _more_or_fewer(count: int, one: str, many: str) -> str:
 
 
 def _called(kernel: Kernel) -> str:
-    if kernel.binary:
+    if kernel.binary and kernel.binary.tiles:  # Triton's.
         return kernel.name
     for pattern, plain in _KERNEL_NAMES.items():
-        if re.search(pattern, kernel.name):
+        if not kernel.binary and re.search(pattern, kernel.name):
             return plain
     # Of a C++ template, keep the function and the first functor or kernel that it wraps.
     outer, *inner = re.findall(r"(\w+)(?=[<(,>]|$)", kernel.name) or [kernel.name]
@@ -211,7 +223,12 @@ def _host_delay(base: Trace, head: Trace, before: float, after: float, on_cpu: b
 
 
 def _sameness(base: Trace, head: Trace, slower: bool, control_moved: bool | None) -> Cause:
-    same = "same binary" if all(kernel.binary for kernel in head.kernels) else "same kernels"
+    kernels = [*base.kernels, *head.kernels]
+    same = "same binary"
+    if unseen := [_called(kernel) for kernel in kernels if not kernel.binary]:
+        same = f"same launches (the machine code of {unseen[0]} was not looked at)"
+    elif not kernels:
+        same = "no kernel was recorded"
     if control_moved:
         verb = "slowed" if slower else "sped up"
         return Cause("machine", "", f"{same}, and the baseline {verb} too: suspect the machine")
@@ -224,4 +241,6 @@ def _sameness(base: Trace, head: Trace, slower: bool, control_moved: bool | None
     }
     if len(moved) > 1 and moved[most := max(moved, key=moved.__getitem__)] > 0:
         text += f"; {most} moved most"
-    return Cause("same", "", f"{text}: look at its arguments, layouts and launch options")
+    compared = kernels and all(kernel.scalars is not None for kernel in kernels)
+    places = "inputs, layouts" if compared else "arguments, layouts"
+    return Cause("same", "", f"{text}: look at its {places} and launch options")

@@ -11,7 +11,7 @@ from . import causes
 from .causes import KINDS, OF_A_KERNEL
 
 _ORDER = (
-    *("wrong", "failing", "slower", "undecided", "accepted", "skipped", "retired"),
+    *("wrong", "failing", "slower", "upgrade", "undecided", "accepted", "skipped", "retired"),
     *("environment", "dismissed", "recovered", "faster", "fixed"),
 )
 _MOST_SUITES = 3

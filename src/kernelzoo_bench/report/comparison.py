@@ -90,7 +90,13 @@ def _sides(comparison: StoredComparison, names: Mapping[str, str]) -> Iterator[s
         for side in (comparison.base, comparison.head)
     )
     cards = ", ".join(old) if old == new else f"{', '.join(old) or '?'} → {', '.join(new) or '?'}"
-    yield f"Machine: {comparison.head.machine}" + f", card {cards}" * bool(cards)
+    first, second = comparison.base, comparison.head
+    if first.machine != second.machine:
+        yield f"Two machines, so the differences may be theirs: {first.machine} → {second.machine}"
+    else:
+        yield f"Machine: {second.machine}" + f", card {cards}" * bool(cards)
+    if first.environment != second.environment:
+        yield f"Two environments: {first.environment} → {second.environment}"
 
 
 def _values(row: Row) -> list[str]:
@@ -144,6 +150,10 @@ def _undecided(comparison: StoredComparison) -> Iterator[str]:
         row.trend.key.case for row in rows if row.trend and row.trend.traits.get("kernel_case")
     ]
     plain = [row.subject for row in rows if row.trend and not row.trend.traits.get("kernel_case")]
+    if comparison.base.setting != comparison.head.setting:
+        if comparison.base.machine == comparison.head.machine and cases:
+            yield "`kernelzoo check --base-with REQ --head-with REQ` measures both side by side."
+        return
     if cases:
         yield "To settle that:"
         yield from _command(["kernelzoo", "check", *commits], cases)

@@ -74,11 +74,16 @@ def _every_step(report: HistoryReport) -> Iterator[_Chapter]:
         yield from (_Chapter(own, group) for group in reversed(_by_range(own.incidents)))
 
 
+def _is_news(incident: Incident) -> bool:
+    """What an upgrade did fails nothing, since no commit can be blamed, but is shown."""
+    return incident.stands or incident.finding.outcome == "upgrade"
+
+
 def _what_stands(report: HistoryReport) -> tuple[list[_Chapter], list[str]]:
     every = [
         _Chapter(own, group[:_MOST_FINDINGS_OF_A_RANGE], len(group[_MOST_FINDINGS_OF_A_RANGE:]))
         for own in report.tracks
-        for group in _by_range(worst_first(i for i in own.incidents if i.stands))
+        for group in _by_range(worst_first(i for i in own.incidents if _is_news(i)))
     ]
     every.sort(
         key=lambda c: (c.incidents[0].finding.outcome != "failing", -c.incidents[0].lead.weight)
@@ -90,11 +95,11 @@ def _what_stands(report: HistoryReport) -> tuple[list[_Chapter], list[str]]:
             break
         shown.append(chapter)
     shown.sort(key=lambda c: next(n for n, first in enumerate(every) if first.report is c.report))
-    notes = [] if every else ["No regression or failure stands."]
+    notes = [] if report.exit_code == 1 else ["No regression or failure stands."]
     if len(shown) < len(every):
         notes.append(f"{len(every) - len(shown)} more commits or ranges have smaller regressions.")
     rest = Counter(
-        i.finding.outcome for own in report.tracks for i in own.incidents if not i.stands
+        i.finding.outcome for own in report.tracks for i in own.incidents if not _is_news(i)
     )
     if rest:
         tally = ", ".join(f"{count} {outcome}" for outcome, count in rest.most_common())
@@ -125,7 +130,7 @@ def _stored(alarm: Alarm, report: TrackReport) -> dict[str, Any]:
         "outcome": effect.outcome,
         "stands": alarm.stands,
         "machine": track.machine,
-        "environment": track.environment,
+        "environment": change.first_after.environment if change else track.environment,
         "last_before": alarm.good,
         "first_after": alarm.commits[-1],
         "commits": alarm.commits,

@@ -28,7 +28,8 @@ class Version:
     def __str__(self) -> str:
         short = (self.commit or "")[:8]
         named = short and not self.name.startswith(short[:4])
-        return f"{self.name} ({short})" if named else short or self.name
+        _, pinned, pins = self.name.partition(" with ")
+        return f"{self.name} ({short})" if named else short + pinned + pins if short else self.name
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ _Seconds = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 @dataclass(frozen=True)
 class Binary:
-    """What Triton compiled a kernel to."""
+    """What a kernel was compiled to."""
 
     digest: str
     """A hash of the instructions alone, so that moving a line of source does not change it."""
     tiles: dict[str, str]
-    """The compile-time arguments, with the numbers of warps and stages."""
+    """A Triton kernel's compile-time arguments, with the numbers of warps and stages."""
     registers: int
     spilled_bytes: int
-    """A thread's stack frame, which Triton kernels use for nothing else."""
+    """A thread's local memory. Triton kernels use it only for spills, and others for arrays too."""
     shared_bytes: _Bytes
     instructions: int
     wgmma: int = 0
@@ -40,7 +40,9 @@ class Kernel:
     """What those launches add to a call. Time that overlaps an earlier kernel is that one's."""
     grid: list[int] = field(default_factory=list)
     binary: Binary | None = None
-    """None unless Triton launched it."""
+    """None unless it is a Triton kernel, or one of the project's own libraries has it."""
+    scalars: dict[str, str] | None = None
+    """The numbers that its first launch was passed, where they were looked at."""
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def run_jobs(
 def commits_in(project: AsvProject, revisions: str, changed: bool, steps: int | None) -> list[str]:
     """Newest first. With `changed` only those that change the package, and at most `steps`."""
     try:
-        line = project.repository.line(revisions, project.package_dirs * changed)
+        line = project.repository.line(revisions, project.source_paths * changed)
     except GitError:
         raise UserError(f"RANGE is {revisions!r}; expected commits, as in v1.0..main") from None
     if not line:

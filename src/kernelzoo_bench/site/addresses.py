@@ -23,7 +23,9 @@ def step_link(view: View, alarm: Alarm) -> str:
         return _link("changes.html", track=view.id, q=alarm.commits[-1])
     of_a_case = series and view.track.trends[series].traits.get("kernel_case")
     figure = series.benchmark.rpartition(".")[2] if series and of_a_case else None
-    return op_link(view, view.op_of[case], case=case, figure=figure, at=view.shown_at(alarm).commit)
+    return op_link(
+        view, view.op_of[case], case=case, figure=figure, at=view.key_of(view.shown_at(alarm))
+    )
 
 
 def compare_link(view: View, base: str | None, head: str, **query: str) -> str | None:
@@ -34,4 +36,11 @@ def compare_link(view: View, base: str | None, head: str, **query: str) -> str |
 
 
 def alarm_comparison(view: View, alarm: Alarm) -> str | None:
+    if (
+        alarm.change
+        and (before := alarm.change.last_before)
+        and view.key_of(before) != before.commit
+    ):
+        head = view.key_of(view.shown_at(alarm))
+        return _link("compare.html", track=view.id, base=view.key_of(before), head=head)
     return compare_link(view, alarm.good, view.shown_at(alarm).commit) if alarm.good else None

@@ -19,7 +19,16 @@ _WIDTH, _HEIGHT, _PADDING = 110, 26, 3
 _LEAST_SPAN = 0.1
 _GRID_RUNS, _GRID_ROWS = 24, 60
 _SHADES = (0.05, 0.15)
-_GRAVEST = ("failing", "slower", "recovered", "accepted", "faster", "undecided", "environment")
+_GRAVEST = (
+    "failing",
+    "slower",
+    "recovered",
+    "accepted",
+    "upgrade",
+    "faster",
+    "undecided",
+    "environment",
+)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _SAMPLES = {m.benchmark: m.samples for m in (DEVICE_TIME, *OTHER_TIMES) if m.sam
 
 def script(view: View, key: str, data: object) -> str:
     """Data name commits by number. The edition tells the numbering, as a cache may mix files."""
-    edition = digest(*view.result_of)[:8]
+    edition = digest(*(result.path.name for result in view.track.results.results))[:8]
     text = json.dumps([key, data, edition], separators=(",", ":"))
     return f"// Generated from the stored results. Do not edit.\nkernelzooData(...{text});\n"
 
@@ -33,7 +33,10 @@ def script(view: View, key: str, data: object) -> str:
 def commits(view: View) -> list[list[Any]]:
     """Oldest first. Other data name a commit by its index here."""
     subjects = view.track.branch.subjects
-    return [[r.commit, round(r.date_ms), subjects[r.commit]] for r in view.track.results.results]
+    return [
+        [view.key_of(result), round(result.date_ms), subjects[result.commit], result.environment]
+        for result in view.track.results.results
+    ]
 
 
 class OpData:

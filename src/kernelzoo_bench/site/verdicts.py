@@ -13,6 +13,7 @@ LETTERS = {
     "undecided": "?",
     "environment": "e",
     "accepted": "a",
+    "upgrade": "g",
 }
 # The table grows with the square of this. An older level is judged only against its neighbours.
 _MOST_LEVELS = 24
@@ -29,7 +30,7 @@ def own_verdicts(staircase: Staircase, track: Track, alarms: Sequence[Alarm]) ->
             return _NOT_JUDGED
         low, high = place[levels[base].results[-1].commit], place[levels[head].results[0].commit]
         between = [alarm for alarm in alarms if low < place[alarm.commits[-1]] <= high]
-        return LETTERS[overruled(staircase.between_levels(base, head).verdict, between)[0]]
+        return LETTERS[overruled(staircase.between_levels(base, head).outcome, between)[0]]
 
     rows: list[list[object]] = []
     for head in range(len(levels)):
@@ -45,6 +46,6 @@ def verdicts_across(staircase: Staircase, other: Staircase) -> list[list[object]
 
     def letters(head: int) -> Iterable[str]:
         for base in other.levels[start:] if head >= first_recent else ():
-            yield LETTERS[staircase.scales.judge(base, staircase.levels[head]).verdict]
+            yield LETTERS[staircase.scales.judge(base, staircase.levels[head]).outcome]
 
     return [[start, "".join(letters(head))] for head in range(len(staircase.levels))]

@@ -114,6 +114,16 @@ class View:
         line = [commit for commit in self.result_of if commit in self.track.branch.line]
         return {new: old for old, new in pairwise(line)}
 
+    def key_of(self, result: Result) -> str:
+        """Its commit. One that was measured again after an upgrade has a suffix the first time."""
+        return result.commit + "-before" * (self.result_of[result.commit] is not result)
+
+    @cached_property
+    def upgrades(self) -> list[Incident]:
+        """What the newest one did."""
+        every = [own for own in self.incidents if own.finding.outcome == "upgrade"]
+        return alarms.worst_first(own for own in every if own.span == every[0].span)
+
     def shown_at(self, alarm: Alarm) -> Result:
         """Return the first run that has a step. A bisection can blame a commit that has none."""
         if alarm.change and alarm.change.first_after.commit == alarm.commits[-1]:

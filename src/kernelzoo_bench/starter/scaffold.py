@@ -15,10 +15,13 @@ from ..asv.config import PLUGIN
 from ..asv.project import load_project
 from ..schema.errors import UserError
 from ..store.git import GitError, Repository
+from ..suite.building import layout
 
 WORKFLOW = ".github/workflows/benchmarks.yml"
 
 _NOT_THE_PACKAGE = {"benchmarks", "docs", "examples", "scripts", "test", "tests", "tools"}
+_NOT_A_MODULE = re.compile(r"setup|conftest|noxfile|versioneer|(test|bench).*|.*_test")
+_OF_A_PROJECT = ("pyproject.toml", "setup.py", "CMakeLists.txt", "meson.build", "build.toml")
 _IGNORED = ("/.asv/", "__pycache__/")
 _TEMPLATES = Environment(
     loader=PackageLoader(__name__.rpartition(".")[0], "files"),
@@ -44,6 +47,7 @@ class Plan:
     example: str
     own_function: bool
     """Whether the example measures a function of the package, which it does only in a new one."""
+    why_built: str = ""
 
 
 def plan(folder: Path, package_dir: str | None, github: bool) -> Plan:
@@ -61,7 +65,10 @@ def plan(folder: Path, package_dir: str | None, github: bool) -> Plan:
             )
         return Plan(root, {WORKFLOW: _workflow_of(root)}, "", "", False)
     package = _package(root, package_dir)
-    is_new = not (root / package / "__init__.py").exists()
+    built = layout.why_build(layout.reader(root))
+    is_new = not (built or layout.marker(root / package).exists())
+    if package.parent.name == layout.HUB_FOLDER:
+        layout.check_hub_layout(layout.reader(root))
     # asv imports every module of its folder, so another's scripts are no company.
     taken = [name for name in ("benchmarks", "results", "html") if (root / name).exists()]
     names = {
@@ -85,14 +92,16 @@ def plan(folder: Path, package_dir: str | None, github: bool) -> Plan:
     files = {
         "asv.conf.json": json.dumps(config, indent=4) + "\n",
         f"{names['benchmarks']}/__init__.py": "",
-        example: _render("bench_example.py", package=package.name, is_new=is_new),
+        example: _render(
+            "bench_example.py", package=package.name.removesuffix(".py"), is_new=is_new
+        ),
         ".gitignore": "".join(f"{line}\n" for line in (*_IGNORED, f"/{names['html']}/")),
     }
     if is_new:
-        files[f"{package}/__init__.py"] = _render("package.py")
+        files[str(layout.marker(package))] = _render("package.py")
     if github:
         files[WORKFLOW] = workflow(branch, names["results"], names["html"])
-    return Plan(root, files, package.as_posix(), example, is_new)
+    return Plan(root, files, package.as_posix(), example, is_new, built)
 
 
 def workflow(branch: str, results: str = "results", html: str = "html", setup: str = "") -> str:
@@ -130,20 +139,33 @@ def _render(name: str, **context: object) -> str:
 def _package(root: Path, given: str | None) -> Path:
     if given:
         path = Path(given).resolve() if Path(given).exists() else (root / given).resolve()
-        if not (path.is_relative_to(root) and path != root and _is_importable(path.name)):
+        if not (
+            path.is_relative_to(root)
+            and path != root
+            and _is_importable(path.name.removesuffix(".py"))
+        ):
             raise StarterError(f"--package is {given!r}; expected an importable folder in {root}")
         return path.relative_to(root)
-    marks = [
-        mark for parent in ("", "src/", "python/") for mark in root.glob(f"{parent}*/__init__.py")
-    ]
+    parents = ("", "src/", "python/", f"{layout.HUB_FOLDER}/")
+    marks = [mark for parent in parents for mark in root.glob(f"{parent}*/__init__.py")]
     found = [m.parent.relative_to(root) for m in marks if m.parent.name not in _NOT_THE_PACKAGE]
     found = sorted(path for path in found if _is_importable(path.name))
+    if not found:
+        files = (path for parent in parents for path in root.glob(f"{parent}*.py"))
+        modules = (path for path in files if not _NOT_A_MODULE.fullmatch(path.stem))
+        found = sorted(path.relative_to(root) for path in modules if _is_importable(path.stem))
     if len(found) > 1:
         raise StarterError(
             f"choose the package to track with --package: {', '.join(map(str, found))}"
         )
     if found:
         return found[0]
+    signs = [name for name in _OF_A_PROJECT if (root / name).exists()]
+    if signs:
+        raise StarterError(
+            f"{root} has {signs[0]}, but no package where one usually lies. Name its folder with "
+            "--package, or for an extension without one, the module that its build installs."
+        )
     name = re.sub(r"\W+", "_", root.name.lower(), flags=re.ASCII).strip("_")
     free = _is_importable(name) and not (name in sys.stdlib_module_names or find_spec(name))
     usable = free and name not in _NOT_THE_PACKAGE and not any(root.glob(f"{name}*"))

@@ -1,9 +1,7 @@
-"""Copies of a package as a commit or the working tree has it, and what git says of commits."""
+"""What git says of a repository's commits."""
 
 import os
-import shutil
 import subprocess
-import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +17,21 @@ class GitError(UserError):
 class Repository:
     path: Path
 
-    def git(self, *arguments: str, timeout_seconds: float | None = None) -> str:
+    def git(
+        self,
+        *arguments: str,
+        timeout_seconds: float | None = None,
+        text: str = "",
+        **variables: str,
+    ) -> str:
         try:
             done = subprocess.run(
                 ["git", "-C", str(self.path), *arguments],
                 capture_output=True,
                 encoding="utf-8",
                 errors="replace",
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+                input=text,
+                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"} | variables,
                 timeout=timeout_seconds,
             )
         except FileNotFoundError:
@@ -77,41 +81,3 @@ class Repository:
         """Return a range's first parents, oldest first. With `paths`, those that touch them."""
         options = ("--first-parent", "--reverse", "--end-of-options")
         return self.git("rev-list", *options, revisions, "--", *paths).split()
-
-    def extract(self, folders: Sequence[str], commit: str, scratch: Path) -> Path | None:
-        """Copy the first of `folders` that is a package at `commit` into `scratch`."""
-        archive = scratch / "package.tar"
-        for folder in folders:
-            if self.git("ls-tree", commit, "--", f"{folder}/__init__.py"):
-                self.git("archive", "-o", str(archive.resolve()), commit, "--", folder)
-                with tarfile.open(archive) as files:
-                    # Python has filters from 3.11.4; git never archives a path that escapes.
-                    files.extraction_filter = getattr(tarfile, "data_filter", None)
-                    files.extractall(scratch / "tree")
-                return scratch / "tree" / folder
-        # Under a wrong name nothing would hide the host's package, and that would be measured.
-        if not self.git("rev-list", "-1", "--all", "--", *[f"{f}/__init__.py" for f in folders]):
-            raise GitError(
-                f'No commit has {markers(folders)}. Set "package_dir" in the config to the folder '
-                "of the package that the benchmarks import, and commit that package."
-            )
-        return None
-
-    def snapshot(self, folders: Sequence[str], scratch: Path) -> Path:
-        """Copy the package as it is now, so that an edit made meanwhile is not half measured."""
-        for folder in folders:
-            if (self.path / folder / "__init__.py").is_file():
-                skipped = shutil.ignore_patterns("__pycache__")
-                return Path(shutil.copytree(self.path / folder, scratch / "tree", ignore=skipped))
-        raise GitError(f"The working tree {self.path} has no {markers(folders)}.")
-
-
-def markers(folders: Sequence[str]) -> str:
-    return " or ".join(f"{folder}/__init__.py" for folder in folders)
-
-
-def empty_package(scratch: Path) -> Path:
-    """It has no ops, so its cases are skipped. Without it, the host's package would run."""
-    (scratch / "empty").mkdir()
-    (scratch / "empty" / "__init__.py").touch()
-    return scratch / "empty"

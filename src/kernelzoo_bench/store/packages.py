@@ -4,14 +4,16 @@ import hashlib
 import importlib.util
 from pathlib import Path
 
+from .digests import digest
+
 
 def folder_digest(folder: Path, without: str = "") -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
         if path.is_file() and "__pycache__" not in name.parts and str(name) != without:
-            digest.update(f"{name}\0{path.stat().st_size}\0".encode() + path.read_bytes())
-    return digest.hexdigest()[:16]
+            hashed.update(f"{name}\0{path.stat().st_size}\0".encode() + path.read_bytes())
+    return hashed.hexdigest()[:16]
 
 
 def package_digest(package: str) -> str | None:
@@ -19,6 +21,23 @@ def package_digest(package: str) -> str | None:
     spec = importlib.util.find_spec(package)
     folders = list(spec.submodule_search_locations or []) if spec else []
     return folder_digest(Path(folders[0])) if folders else None
+
+
+def modules_in(root: Path) -> list[Path]:
+    """Return what an installation has put into a folder, without its metadata."""
+    extras = ("__pycache__", ".dist-info", ".egg-info")
+    return sorted(path for path in root.iterdir() if not path.name.endswith(extras))
+
+
+def installation_digest(root: Path) -> str:
+    """For a single package it is that package's digest."""
+    digests = [folder_digest(p) if p.is_dir() else file_digest(p) for p in modules_in(root)]
+    return digests[0] if len(digests) == 1 else digest(*digests)[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def uses_triton(package: Path) -> bool:
@@ -35,4 +54,5 @@ def own_extensions(package: Path, folder: Path) -> dict[str, str]:
 
 
 def _mentions(package: Path, word: bytes) -> bool:
-    return any(word in file.read_bytes() for file in package.rglob("*.py"))
+    files = [package] if package.is_file() else package.rglob("*.py")
+    return any(file.is_file() and word in file.read_bytes() for file in files)

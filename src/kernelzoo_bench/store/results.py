@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
@@ -51,6 +51,10 @@ class Result:
     env_vars: dict[str, Any] = field(default_factory=dict)
     complain: Callable[[str], None] = field(default=lambda text: None, repr=False)
 
+    @property
+    def setting(self) -> tuple[str, str]:
+        return self.machine, self.environment
+
     @cached_property
     def journal(self) -> Contents:
         """Empty for results from stock asv. Of each list of samples it has the quartiles."""
@@ -94,6 +98,9 @@ class SeriesId:
     def name(self) -> str:
         return f"{self.benchmark}({', '.join(self.params)})" if self.params else self.benchmark
 
+    def moved_to(self, result: Result) -> "SeriesId":
+        return replace(self, machine=result.machine, environment=result.environment)
+
     @property
     def case(self) -> str:
         """For a kernel's benchmark, the name under which the journal has its case."""
@@ -118,14 +125,21 @@ class Results:
     """Where a plain asv benchmark was skipped. For a kernel's case, the journal says so."""
 
     def only(self, kept: Iterable[Result]) -> "Results":
-        """Return some of the results, in the order given."""
+        """Return some of the results as one line, in the order given, under the last one's keys."""
         place = {result: number for number, result in enumerate(kept)}
-        lines = {(result.machine, result.environment) for result in place}
-        series = {}
+        lines, last = {result.setting for result in place}, next(reversed(place))
+        series: dict[SeriesId, Series] = defaultdict(dict)
+        passed_over: dict[SeriesId, list[Result]] = defaultdict(list)
         for key, points in self.series.items():
             if (key.machine, key.environment) in lines and (own := points.keys() & place.keys()):
-                series[key] = {r: points[r] for r in sorted(own, key=place.__getitem__)}
-        return replace(self, results=list(place), series=series)
+                series[key.moved_to(last)] |= {result: points[result] for result in own}
+        for key, results in self.passed_over.items():
+            if (key.machine, key.environment) in lines:
+                passed_over[key.moved_to(last)] += results
+        ordered = {
+            k: dict(sorted(v.items(), key=lambda own: place[own[0]])) for k, v in series.items()
+        }
+        return replace(self, results=list(place), series=ordered, passed_over=dict(passed_over))
 
     def traits(self, key: SeriesId) -> dict[str, Any]:
         if key.benchmark in self.benchmarks:
@@ -155,11 +169,11 @@ def results_in(folder: Path) -> Path:
 def read_results(
     folder: Path,
     order: Callable[[list[Result]], list[Result]] | None = None,
-    machine: str | None = None,
+    machines: Collection[str] = (),
 ) -> Results:
     """`order` sorts the results and can leave some out. The default is by the commits' dates."""
     files = sorted(path for path in folder.glob("*/*.json") if path.name != "machine.json")
-    files = [path for path in files if machine in (None, path.parent.name)]
+    files = [path for path in files if not machines or path.parent.name in machines]
     if not files:
         raise NoResults.at(folder)
     results = Results()

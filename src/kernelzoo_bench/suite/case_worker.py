@@ -20,10 +20,12 @@ from ..schema.errors import UserError
 from ..schema.gpu import Gpu
 from ..schema.records import CaseId, Conditions, Measurement
 from ..schema.traces import Trace
+from ..store.packages import installation_digest
 from ..workers.child import report_progress
 from ..workers.failures import summary
 from . import hub
 from .discovery import declare, load_suites, runnable_case
+from .provenance import Provenance, project_libraries
 from .runner import Record
 
 if TYPE_CHECKING:
@@ -34,6 +36,9 @@ class CaseWorker:
     """A case that raises costs only itself. The process goes on while its GPU is `usable`."""
 
     def __init__(self, benchmark_dir: Path, package: str, build: str | None) -> None:
+        self._provenance = Provenance.inherited()
+        if self._provenance:
+            self._provenance.enforce()
         self._suites = load_suites(benchmark_dir)
         try:
             # `kernels` names a build's module after its id, which tells one build from another.
@@ -42,6 +47,10 @@ class CaseWorker:
             raise UserError(str(error)) from None
         self._device, self._card, conditions = process.start(package)
         self._conditions = replace(conditions, versions=conditions.versions | built)
+        if self._provenance:
+            self._provenance.verify()
+            digest = installation_digest(Path(self._provenance.root))
+            self._conditions = replace(self._conditions, package_digest=digest)
         self.usable = True
         gc.freeze()  # The collections after each case and at exit need not visit what is imported.
 
@@ -63,6 +72,8 @@ class CaseWorker:
     ) -> Record:
         try:
             record = work(case_id, *options)
+            if self._provenance:
+                self._provenance.verify()
         except Exception as error:
             traceback.print_exc()
             record = kind(case_id, "failed", summary(error))
@@ -113,12 +124,17 @@ class CaseWorker:
         return Measurement(case_id, "skipped")
 
 
+def own_libraries() -> list[Path]:
+    provenance = Provenance.inherited()
+    return project_libraries(provenance.root if provenance else None)
+
+
 @cache
 def _tracer(device: torch.device) -> "Tracer | Compiler":
     # Imports Triton, which most runs on a CPU do without.
     from ..inspect.tracer import Compiler, Tracer
 
-    return Tracer(device) if device.type == "cuda" else Compiler(Gpu())
+    return Tracer(device, own_libraries) if device.type == "cuda" else Compiler(Gpu())
 
 
 def _nvtx_range(name: str, device: torch.device) -> Any:

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 
 from ..schema.errors import UserError
 from ..schema.records import CaseId, Param
+from .building import layout
+from .building.install import Installer
 from .project import Project
 
 if TYPE_CHECKING:
@@ -94,10 +96,10 @@ def select_one_suite(request: CaseRequest, text: str) -> tuple[Path, "Suite", li
 def _load(request: CaseRequest) -> tuple[Path, dict[str, "Suite"]]:
     project = request.project
     folder = request.folder or _default_folder(project)
-    if project and project.import_path and str(project.import_path) not in sys.path:
+    if project and (place := _working_tree(project)) and str(place) not in sys.path:
         # Here and in every process that measures, so that the package need not be installed.
-        sys.path.insert(0, str(project.import_path))
-        paths = [str(project.import_path), os.environ.get("PYTHONPATH")]
+        sys.path.insert(0, str(place))
+        paths = [str(place), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     from .discovery import load_suites  # Imports torch, which `--help` should not wait for.
 
@@ -106,6 +108,17 @@ def _load(request: CaseRequest) -> tuple[Path, dict[str, "Suite"]]:
     except Exception as error:
         detail = error if isinstance(error, FileNotFoundError) else traceback.format_exc(-1)
         raise UserError(f"could not load the benchmarks: {detail}") from None
+
+
+def _working_tree(project: Project) -> Path | None:
+    """Return the folder from which `import` finds the package as it is now."""
+    tree = project.repository.path
+    package = layout.package_in(tree, project.package_dirs)
+    as_it_lies = not (package and package.parent.name == layout.HUB_FOLDER)
+    if not (tree / ".git").exists() or (as_it_lies and not project.why_build(None)):
+        return package and package.parent
+    installer = Installer(project, lambda text: print(text, file=sys.stderr, flush=True))
+    return installer.install(None, project.env_dir.resolve() / "working-tree").root
 
 
 def _cases(

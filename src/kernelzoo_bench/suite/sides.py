@@ -1,37 +1,47 @@
-"""The two things that a check compares, each copied to a folder of its own."""
+"""The two things that a check compares, each installed into a folder of its own."""
 
 import compileall
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..schema.comparisons import Version
-from ..store.git import Repository, empty_package
-from ..store.packages import folder_digest
+from .building import virtualenvs
+from .building.install import Installed, Installer
+from .project import Project
 
 
 @dataclass(frozen=True)
 class Side:
     version: Version
-    package: Path
-    """Its parent holds nothing else, and goes first on `sys.path`."""
-    digest: str
+    package: str
+    installed: Installed
+    python: Path | None = None
+    """That of its own environment, if it has one."""
 
 
-def copy_side(
-    repository: Repository, folders: list[str], revision: str | None, scratch: Path
+def prepare_side(
+    project: Project,
+    revision: str | None,
+    scratch: Path,
+    say: Callable[[str], None],
+    requirements: Sequence[str] | None = None,
 ) -> Side:
-    """A `revision` of None stands for the working tree."""
-    root, unpacked = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
-    if revision is None:
-        version, source = Version("working tree"), repository.snapshot(folders, unpacked)
-    else:
-        commit = repository.commit(revision)
-        version = Version(revision, commit, repository.subject(commit))
-        source = repository.extract(folders, commit, unpacked) or empty_package(unpacked)
-    package = source.rename(root / Path(folders[0]).name)
-    compileall.compile_dir(package, quiet=2)  # Once, and not in each process that starts with it.
-    return Side(version, package, folder_digest(package))
+    """A `revision` of None stands for the working tree. `requirements` give it an environment."""
+    repository, python, layers = project.repository, None, []
+    commit = None if revision is None else repository.commit(revision)
+    if requirements is not None:
+        environment = virtualenvs.with_requirements(requirements, project.env_dir / "pinned", say)
+        python, layers = environment / "bin/python", [virtualenvs.site_packages(environment)]
+    root = Path(tempfile.mkdtemp(dir=scratch))
+    installed = Installer(project, say, layers).install(commit, root)
+    compileall.compile_dir(root, quiet=2)  # Once, and not in each process that starts with it.
+    name = (revision or "working tree") + f" with {', '.join(requirements or ())}" * bool(
+        requirements
+    )
+    version = Version(name, commit, repository.subject(commit) if commit else "")
+    return Side(version, project.package, installed, python)
 
 
 @dataclass(frozen=True)

@@ -60,11 +60,9 @@ def _as_typed(
         machines = commands.choices[name].add_argument_group()
         machines.add_argument("--machine", "-m", action="append", default=[])
         typed = parser.parse_args()
-        if len(set(typed.machine)) > 1:
-            raise UserError(
-                f"-m is given as {' and '.join(typed.machine)}, and both commits are read from one "
-                "machine. Name one."
-            )
+        if len(named := list(dict.fromkeys(typed.machine))) > (2 if name == "compare" else 1):
+            raise UserError(f"-m is given as {' and '.join(named)}, which is too many for {name}.")
+        args.machine = tuple(named) if len(named) == 2 else args.machine
         args.factor, args.only_changed = typed.factor, typed.only_changed
     if args.factor is not None and not 1 <= args.factor < math.inf:
         raise UserError(f"--factor is {args.factor:g}; expected 1 or more, as 1.05 for 5%")
@@ -76,15 +74,25 @@ def _compare(
     conf: Any,
     hash_1: str,
     hash_2: str,
-    machine: str | None = None,
+    machine: str | tuple[str, str] | None = None,
     env_spec: list[str] | None = None,
     **options: Any,
 ) -> int:
-    environments = None
-    if env_spec:
-        named = get_environments(conf, env_spec, verbose=False)
-        environments = {*env_spec, *(environment.name for environment in named)}
-    return _judge(conf, (hash_1, hash_2), machine_name(machine), environments, _Table(**options))
+    """Two machines, or two environments that the commits do not share, are base's and head's."""
+    folder = Path(conf.results_dir)
+    names = machine if isinstance(machine, tuple) else (machine, machine)
+    first, second = (machine_name(name, folder) for name in names)
+    stored = {path.stem.partition("-")[2] for path in folder.glob("*/*-*.json")}
+    environments = [
+        name
+        for spec in env_spec or ()
+        for name in (
+            [spec]
+            if spec in stored
+            else [own.name for own in get_environments(conf, [spec], verbose=False)] or [spec]
+        )
+    ]
+    return _judge(conf, (hash_1, hash_2), (first, second), environments, _Table(**options))
 
 
 def _continuous(
@@ -111,9 +119,9 @@ def _continuous(
             return _CANNOT_JUDGE
         log.flush()
         print()
-        environments = {environment.name for environment in ran["environments"]}
+        environments = [environment.name for environment in ran["environments"]]
         machine, wanted = ran["machine_params"]["machine"], _selected(ran["benchmarks"])
-        return _judge(conf, revisions, machine, environments, table, wanted)
+        return _judge(conf, revisions, (machine, machine), environments, table, wanted)
 
 
 def _selected(benchmarks: Any) -> Callable[[SeriesId], bool]:
@@ -130,8 +138,8 @@ def _selected(benchmarks: Any) -> Callable[[SeriesId], bool]:
 def _judge(
     conf: Any,
     revisions: tuple[str, str],
-    machine: str,
-    environments: set[str] | None,
+    machines: tuple[str, str],
+    environments: list[str],
     table: _Table,
     wanted: Callable[[SeriesId], bool] = lambda key: True,
 ) -> int:
@@ -144,14 +152,14 @@ def _judge(
     project = project_of_loaded(conf)
     source = source_of(project)
     try:
-        results = read_results(source.results_dir, machine=machine)
+        results = read_results(source.results_dir, machines=machines)
     except NoResults:
         results = Results()
     sides = [
         _results_of(own, results, project.repository, source.results_dir, machine)
-        for own in revisions
+        for own, machine in zip(revisions, machines, strict=True)
     ]
-    pairs = _paired(machine, environments, *sides)
+    pairs = _paired(environments, *sides)
     options = Options(table.factor, table.use_stats, wanted)
     comparison = compare_stored(source, results, pairs, options)
     names = {
@@ -177,7 +185,7 @@ def _results_of(
     own = [
         r
         for r in results.results
-        if r.commit.startswith(start) and (r in filled or r.journal.cases)
+        if r.machine == machine and r.commit.startswith(start) and (r in filled or r.journal.cases)
     ]
     if len({result.commit for result in own}) > 1:
         raise UserError(f"{revision!r} is the start of several measured commits.")
@@ -199,16 +207,23 @@ def _results_of(
 
 
 def _paired(
-    machine: str, wanted: set[str] | None, before: list[Result], after: list[Result]
+    wanted: list[str], before: list[Result], after: list[Result]
 ) -> list[tuple[Result, Result]]:
     """Return the results of both sides in each environment that they share."""
     first, second = ({result.environment: result for result in side} for side in (before, after))
     shared = sorted(name for name in first.keys() & second.keys() if not wanted or name in wanted)
+    two_machines = before[0].machine != after[0].machine
+    asked = len(wanted) == 2 and (two_machines or not shared or before[0].commit == after[0].commit)
+    if asked and wanted[0] in first and wanted[1] in second:
+        return [(first[wanted[0]], second[wanted[1]])]
+    if two_machines and not wanted and len(first) == len(second) == 1:
+        return [(before[0], after[0])]
     if not shared:
         commits = [side[0].commit[:8] for side in (before, after)]
         raise UserError(
-            f"On {machine}, {commits[0]} was measured in {', '.join(first)} and {commits[1]} in "
+            f"{commits[0]} was measured in {', '.join(first)} and {commits[1]} in "
             f"{', '.join(second)}, so a difference could be the environment's. "
-            f"Measure both in this one with: asv continuous {commits[0]} {commits[1]}"
+            f"Measure both in this one with: asv continuous {commits[0]} {commits[1]}\n"
+            f"Or compare the environments with: -E {next(iter(first))} -E {next(iter(second))}"
         )
     return [(first[name], second[name]) for name in shared]

@@ -1,6 +1,7 @@
 """`asv find`, looking for a drop where higher is better."""
 
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,7 @@ import asv.commands.find
 from asv import util
 
 from .. import storage
+from ..machine import machine_name
 from ..measuring.commit_run import CommitRunner
 from ..patching import replaced, wrap_classmethod
 from ..progress import Progress
@@ -20,6 +22,7 @@ def install() -> None:
 
 def _find(stock: Callable[..., Any], conf: Any, *args: Any, **options: Any) -> Any:
     project_of_loaded(conf).check_device()
+    options["machine"] = machine_name(options.get("machine"), Path(conf.results_dir))
     progress = Progress()
 
     def run_benchmarks(benchmarks: Any, env: Any, **run_options: Any) -> Any:

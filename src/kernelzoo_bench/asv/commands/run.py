@@ -15,7 +15,6 @@ from asv.results import iter_results_for_machine
 from ...store.journal import Journal
 from ...store.results import damaged_commits
 from .. import storage
-from ..environment import package_dirs
 from ..machine import machine_name
 from ..measuring.commit_run import CommitRunner
 from ..patching import replaced, wrap_classmethod
@@ -37,6 +36,7 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
             "Commit the code and use `asv run`, or measure it unstored with `kernelzoo bench`."
         )
     project_of_loaded(conf).check_device()
+    machine = options["machine"] = machine_name(options.get("machine"), Path(conf.results_dir))
     environments = list(get_environments(conf, options.get("env_spec"), verbose=False))
     no_commit = is_existing_only(environments)
     unsaved = bool(no_commit or options.get("quick") or options.get("dry_run"))
@@ -64,7 +64,6 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
                 range_spec = _tips(conf)
                 base = conf.branches[0] if len(range_spec) > 1 and not unsaved else None
             elif range_spec == "NEW":
-                machine = machine_name(options.get("machine"))
                 queue = Path(conf.env_dir, f"new-{machine}.txt")
                 range_spec = _new_commits(conf, machine, {own.name for own in environments}, queue)
                 if not range_spec:
@@ -90,7 +89,13 @@ def _tips(conf: Any) -> list[str]:
     names = list(conf.branches)
     if repo.dvcs == "git" and repo.is_local_repo(conf.repo):
         names.insert(0, "HEAD")
-        status = ["status", "--porcelain", "--untracked-files=no", "--", *package_dirs(conf)]
+        status = [
+            "status",
+            "--porcelain",
+            "--untracked-files=no",
+            "--",
+            *project_of_loaded(conf).source_paths,
+        ]
         if repo._run_git(status).strip():
             log.warning("Uncommitted changes are not measured; `kernelzoo bench` does that.")
     return list(dict.fromkeys(map(repo.get_hash_from_name, names)))

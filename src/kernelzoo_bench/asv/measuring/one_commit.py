@@ -23,7 +23,7 @@ def main(request: dict[str, Any]) -> int:
         conf = Config.load(request["config"])
         for plugin in conf.plugins:
             plugin_manager.import_plugin(plugin)
-        conf.env_dir = request["env_dir"]
+        conf.shared_env_dir, conf.env_dir = conf.env_dir, request["env_dir"]
         options = {name: request[name] for name in ("bench", "only_missing")}
         return int(Run.run(conf, [request["commit"]], pull=False, show_stderr=True, **options) or 0)
     except util.UserError as error:

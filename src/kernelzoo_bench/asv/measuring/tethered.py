@@ -7,6 +7,7 @@ import runpy
 import sys
 from functools import partial
 
+from ...suite.provenance import Provenance
 from ...workers.tether import die_with
 
 
@@ -21,6 +22,8 @@ if __name__ == "__main__":
     die_with(int(asv_process))
     os.register_at_fork(after_in_child=partial(_tether_child, os.getpid()))
     os.environ.pop("TRITON_INTERPRET", None)
+    if provenance := Provenance.inherited():
+        provenance.enforce()
     if sys.argv[1] == "discover":  # It only imports, and collections would add a third to that.
         gc.disable()
         atexit.register(gc.freeze)

@@ -35,7 +35,7 @@ def bisect_range(checker: Checker, good: str, bad: str, cases: Sequence[CaseId])
     if good == bad or good not in repository.ancestors(bad):
         raise UserError(f"GOOD, {good[:8]}, is not among the commits before BAD, {bad[:8]}")
     # A commit that leaves the package alone cannot change a metric.
-    commits = repository.line(f"{good}..{bad}", checker.project.package_dirs)
+    commits = repository.line(f"{good}..{bad}", checker.project.source_paths)
     return bisect(checker, good, commits or [bad], cases, checker.say)
 
 

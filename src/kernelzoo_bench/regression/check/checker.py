@@ -12,8 +12,9 @@ from ...schema.metrics import DEVICE_TIME, metric_named
 from ...schema.records import CaseId
 from ...suite.policy import Policy
 from ...suite.project import Project
-from ...suite.sides import WorkerConfig, copy_side
+from ...suite.sides import WorkerConfig, prepare_side
 from ...suite.waivers import Waivers
+from .. import causes
 from .pool import CheckPool
 from .result import CheckResult
 from .sampling import check
@@ -29,28 +30,40 @@ class Checker:
     any_size: bool
     say: Callable[[str], None]
     say_output: Callable[[str], None]
+    requirements: tuple[Sequence[str], Sequence[str]] = ((), ())
+    """What pip installs for base, and for head."""
 
     def __call__(self, base: str, head: str | None, cases: Sequence[CaseId]) -> CheckResult:
         """A `head` of None stands for the working tree."""
-        project = self.project
+        project, pinned = self.project, any(self.requirements)
         with tempfile.TemporaryDirectory(prefix="kernelzoo-check-") as scratch:
             old, new = (
                 WorkerConfig(
-                    copy_side(project.repository, project.package_dirs, revision, Path(scratch)),
+                    # Either both sides start their workers afresh or neither does.
+                    prepare_side(
+                        project, revision, Path(scratch), self.say, pins if pinned else None
+                    ),
                     self.benchmark_dir.resolve(),
                     self.any_size,
                 )
-                for revision in (base, head)
+                for revision, pins in zip((base, head), self.requirements, strict=True)
             )
             self.say(f"Comparing {new.side.version} with {old.side.version}")
             base_commit = old.side.version.commit or base
             policy, notes = self._policy_after(base_commit)
             notes += notes_on_benchmarks(project.repository, old.benchmark_dir, base_commit)
             head_commit = new.side.version.commit or project.repository.commit("HEAD")
-            if same := old.side.digest == new.side.digest:
+            if same := old.side.installed.digest == new.side.installed.digest:
                 notes.append(f"Both sides have the same {project.package} package.")
             pool = CheckPool((old, new), self.timeout_seconds, self.say, self.say_output)
             checked = check(pool, cases, policy, self.say)
+        upgrades = causes.upgrades(*pool.versions)
+        if pinned:
+            notes.append(f"From base to head: {upgrades or 'no library that is recorded differs'}.")
+        elif project.settings.get("matrix"):
+            notes.append(
+                'The config\'s "matrix" is not used; --base-with and --head-with pin packages.'
+            )
         return CheckResult(
             old.side.version,
             new.side.version,
@@ -59,7 +72,7 @@ class Checker:
             [self._waived(c, new.side.version) for c in checked.comparisons],
             checked.pairs,
             notes,
-            with_itself=same and base_commit == head_commit,
+            with_itself=same and base_commit == head_commit and not pinned,
         )
 
     def _waived(self, comparison: Comparison, head: Version) -> Comparison:

@@ -15,7 +15,7 @@ from ...schema.traces import Trace
 from ...schema.units import counted
 from ...store.packages import uses_triton
 from ...suite.sides import WorkerConfig
-from ...workers.launchers import forked, start_fork_server
+from ...workers.launchers import forked, new_python, start_fork_server
 from ...workers.pool import ask_all, running, share_out
 from ...workers.worker import Job, StartError, Worker, WorkerError, stop_all
 
@@ -48,6 +48,8 @@ class CheckPool:
     ) -> None:
         self._configs, self._timeout_seconds = configs, timeout_seconds
         self._say, self._say_output = say, say_output
+        self.versions: list[dict[str, str]] = [{}, {}]
+        """Those of each side's libraries, once it has been examined."""
         self._gpu: Gpu | None = None
         self._room_bytes: dict[str, int] = {}
 
@@ -59,6 +61,7 @@ class CheckPool:
                 if isinstance(answer, WorkerError):
                     raise StartError(answer.reason, answer.output)
             conditions, self._gpu = answers[HEAD]
+            self.versions = [answer[0].versions for answer in answers]
             own = [s for uuid, s in untouched.items() if uuid[:8] == conditions.card_id]
             conditions = replace(conditions, card=own[0] if own else None, package_digest=None)
             built = self._build(cases)
@@ -88,7 +91,7 @@ class CheckPool:
         return timed
 
     def _build(self, cases: Sequence[CaseId]) -> dict[tuple[int, str], Trace]:
-        if not any(uses_triton(config.side.package) for config in self._configs):
+        if not any(uses_triton(config.side.installed.root) for config in self._configs):
             return {}
         gpu = self._gpu or Gpu()
         self._say(f"Compiling for sm_{gpu.capability}")
@@ -189,10 +192,18 @@ class CheckPool:
         return readings
 
     def _worker(self, role: str, side: int, *arguments: object) -> Worker:
-        return Worker(forked, f"{_ROLES}:{role}", self._configs[side], *arguments)
+        # The fork server has imported the host's torch and Triton.
+        python = self._configs[side].side.python
+        launcher = new_python(str(python), _without_search_path()) if python else forked
+        return Worker(launcher, f"{_ROLES}:{role}", self._configs[side], *arguments)
 
     def _job(self, method: str, case: CaseId) -> Job:
         return Job(method, (case,), self._timeout_seconds[case.suite])
+
+
+def _without_search_path() -> dict[str, str]:
+    """It would come before the pinned packages."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
 def _short_of_memory(answer: object) -> bool:

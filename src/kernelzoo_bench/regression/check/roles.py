@@ -18,24 +18,20 @@ from ...schema.gpu import Gpu
 from ...schema.pairs import Reading
 from ...schema.records import CaseId, Conditions
 from ...schema.traces import Trace
-from ...store.packages import own_extensions, package_digest
+from ...store.packages import own_extensions
 from ...suite.discovery import Suite, declare, load_suites, runnable_case
+from ...suite.provenance import project_libraries
 from ...suite.sides import WorkerConfig
 from ...workload import Workload
 
 
 def _load_suites(config: WorkerConfig) -> dict[str, Suite]:
     gc.freeze()  # A collection would copy every page that the fork shares.
-    name = config.side.package.name
-    sys.path.insert(0, str(config.side.package.parent))
-    extensions = config.side.package.parent.with_suffix(".extensions")
-    os.environ.update(own_extensions(config.side.package, extensions))
+    installed = config.side.installed
+    installed.provenance.enforce()
+    os.environ.update(own_extensions(installed.root, installed.root.with_suffix(".extensions")))
     suites = load_suites(config.benchmark_dir)
-    if package_digest(name) != config.side.digest:
-        raise ImportError(
-            f"`import {name}` does not load the code of {config.side.version}. Look for "
-            "something that edits sys.path, such as a benchmark module."
-        )
+    installed.provenance.verify()
     return suites
 
 
@@ -54,7 +50,7 @@ class Builder:
 class _OnDevice:
     def __init__(self, config: WorkerConfig) -> None:
         self._suites, self._any_size = _load_suites(config), config.any_size
-        self._device, _, self._conditions = process.start(config.side.package.name)
+        self._device, _, self._conditions = process.start(config.side.package)
 
     def _case(self, case_id: CaseId) -> Case | Workload:
         return runnable_case(self._suites[case_id.suite], case_id, self._device, self._any_size)
@@ -70,7 +66,10 @@ class Examiner(_OnDevice):
 
     def __init__(self, config: WorkerConfig) -> None:
         super().__init__(config)
-        self._tracer = tracer.Tracer(self._device)
+        self._provenance = config.side.installed.provenance
+        self._tracer = tracer.Tracer(
+            self._device, partial(project_libraries, self._provenance.root)
+        )
 
     def describe(self) -> tuple[Conditions, Gpu | None]:
         return self._conditions, process.current_gpu() if self._device.type == "cuda" else None
@@ -81,6 +80,7 @@ class Examiner(_OnDevice):
         except Unavailable as error:
             return Examination("skipped", str(error))
         examination = self._judged(case)
+        self._provenance.verify()
         self._clean_up()
         return examination
 

@@ -19,6 +19,7 @@ def checking(
     revisions: Sequence[str | None],
     say: Callable[[str], None],
     verbose: bool,
+    requirements: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Iterator[tuple[Checker, list[CaseId]]]:
     """A mistyped revision is refused first. None stands for the working tree."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the copies are removed.
@@ -30,6 +31,8 @@ def checking(
     chosen = select(replace(request, folder=request.folder or project.benchmark_dir))
     say_output = say if verbose else lambda output: None
     timeouts, any_size = chosen.timeout_seconds, chosen.own_sizes
-    checker = Checker(project, project.policy, chosen.folder, timeouts, any_size, say, say_output)
+    checker = Checker(
+        project, project.policy, chosen.folder, timeouts, any_size, say, say_output, requirements
+    )
     with project.exclusive():
         yield checker, chosen.cases

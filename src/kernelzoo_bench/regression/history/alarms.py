@@ -176,8 +176,9 @@ class TriageIndex:
         self.found: dict[tuple[str, str], list[tuple[TriageRecord, TriageResult]]] = defaultdict(
             list
         )
+        environments = {result.environment for result in track.results.results}
         for record in reversed(track.watched.triage_records):
-            for triaged in record.results if record.environment == track.environment else ():
+            for triaged in record.results if record.environment in environments else ():
                 self.found[triaged.case, triaged.metric].append((record, triaged))
 
     def on(self, change: Change) -> tuple[TriageRecord, TriageResult] | None:

@@ -53,9 +53,9 @@ class Branch:
     """The commits that change the package, if it is known which folder that is."""
 
     @classmethod
-    def at(cls, name: str, tip: str, repository: Repository, package_dirs: Sequence[str]) -> Self:
+    def at(cls, name: str, tip: str, repository: Repository, source_paths: Sequence[str]) -> Self:
         # Under a wrong name for the package, no commit would seem to change it.
-        touching = repository.touching(tip, package_dirs) if package_dirs else None
+        touching = repository.touching(tip, source_paths) if source_paths else None
         return cls(name, repository.ancestors(tip), repository.first_parents(tip), touching or None)
 
     @classmethod

@@ -131,13 +131,15 @@ def compare_stored(
     base, head = pairs[0]
     branches = _branches(source, results, base.commit, head.commit)
     watched = tracks.read_watched(source.results_dir, results.skipped)
-    every = [
-        replace(t, retired="", derived=False)
-        for t in tracks.split(results, branches, source.policy, watched)
-    ]
     rows: list[Row] = []
     for old, new in pairs:
-        own = [track for track in every if track.environment == new.environment]
+        if old.setting != new.setting:  # On request. Nothing but the two runs bears on that.
+            track = Track(branches[0], *new.setting, results.only([old, new]), source.policy)
+            rows += _Sides(source, track, track, old, new, options).rows()
+            continue
+        line = results.only(r for r in results.results if r.setting == new.setting)
+        split = tracks.split(line, branches, source.policy, watched)
+        own = [replace(track, retired="", derived=False) for track in split]
         first, second = (next(t for t in own if side in t.results.results) for side in (old, new))
         rows += _Sides(source, first, second, old, new, options).rows()
     notes = [f"Skipped {text}" for text in sorted(results.skipped)]
@@ -153,10 +155,10 @@ def _branches(source: Source, results: Results, base: str, head: str) -> list[Br
     def of(commit: str) -> Branch:
         for name, tip in source.tips.items():
             if repository.contains(tip, commit):
-                branch = Branch.at(name, tip, repository, source.package_dirs)
+                branch = Branch.at(name, tip, repository, source.source_paths)
                 if commit in branch.line:
                     return branch
-        return Branch.at("", commit, repository, source.package_dirs)
+        return Branch.at("", commit, repository, source.source_paths)
 
     first = of(head)
     return [first] if base in first.place else [first, of(base)]
@@ -182,6 +184,8 @@ class _Sides:
     def _commits(self) -> tuple[str, ...]:
         """Those of head's first parents that base lacks, oldest first."""
         branch, repository = self.track.branch, self.source.repository
+        if self.base.commit == self.head.commit:
+            return ()
         if repository and repository.find(self.base.commit) and repository.find(self.head.commit):
             return tuple(repository.line(f"{self.base.commit}..{self.head.commit}"))
         forwards = branch.place[self.base.commit] < branch.place[self.head.commit]
@@ -229,7 +233,7 @@ class _Sides:
         if factor:
             points = first.point(self.base), staircase.point(self.head)
             judged = scales.judge_by_factor(*points, factor, self.options.use_stats)
-        elif staircase.trend.derived:
+        elif staircase.trend.derived or self.base.setting != self.head.setting:
             judged = scales.judge(first.point(self.base), staircase.point(self.head))
         else:
             judged = staircase.between(self.base, self.head, None if first is staircase else first)
@@ -245,7 +249,7 @@ class _Sides:
                 math.expm1(min(judged.evidence.margin, 9)),
             ),
         )
-        return row if factor else self._with_history(row, key)
+        return row if factor or judged.across else self._with_history(row, key)
 
     def _with_history(self, row: Row, key: SeriesId) -> Row:
         """The history knows where a step is, and what measuring again or the config made of it."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
+from typing import Literal
 
 from ...schema import derive
 from ...schema.comparisons import Cause
@@ -65,6 +66,15 @@ class Judged:
         return None if min(old, new) < 0 else new / old if old else math.inf if new else 1
 
     @property
+    def across(self) -> bool:
+        """Whether the two sides are of different environments or machines."""
+        return self.before.results[-1].setting != self.after.results[0].setting
+
+    @property
+    def outcome(self) -> Answer | Literal["upgrade"]:
+        return "upgrade" if self.moved and self.across else self.verdict
+
+    @property
     def moved(self) -> bool:
         return self.verdict in ("slower", "faster")
 
@@ -76,6 +86,7 @@ class Scales:
         self.trend, self._shifts = trend, shifts
         self._results = list(trend.points)
         self._index = {result: number for number, result in enumerate(self._results)}
+        self._past: dict[tuple[Result, bool], float | None] = {}
         self._recompiled: dict[tuple[Result, Result], bool] = {}
 
     def judge(self, before: Level, after: Level, detected: bool = False) -> Judged:
@@ -89,10 +100,11 @@ class Scales:
         if not trend.exact:
             margin, doubt = self._noise(before, after, evidence.code, detected)
             evidence = replace(evidence, margin=margin, doubt=doubt)
+            beyond_noise = abs(evidence.change) > margin
             if shift := self._shift(before, after, evidence.change):
                 evidence = self._with_shift(evidence, shift, before)
                 remarks.append(_SEEN_BEFORE if shift.alike else SHARED)
-            elif evidence.code != "recompiled" and self._flips(before, after):
+            elif evidence.code != "recompiled" and beyond_noise and self._flips(before, after):
                 evidence = replace(evidence, margin=math.inf)
                 remarks.append(_FLIPS)
             if controls := self._controls(before, after):
@@ -129,6 +141,11 @@ class Scales:
             control_moved=bool(judged.evidence.explained) if controlled else None,
         )
         outside, remarks = self._new_conditions(before, after), list(judged.remarks)
+        if judged.across:
+            return (
+                self._upgrade(before.results[-1], after.results[0]),
+                *(c for c in found if c.kind != "same"),
+            )
         if judged.verdict == "environment":
             kept = [cause for cause in found if cause.kind not in ("same", "host")]
             kept.sort(key=lambda cause: cause.kind != "machine")
@@ -148,6 +165,17 @@ class Scales:
             if trend.definition.kind == "device_time" and not all(traces):
                 found.append(_UNTRACED)
         return (*remarks, *found, *outside)
+
+    def _upgrade(self, before: Result, after: Result) -> Cause:
+        if before.machine != after.machine:
+            return Cause(
+                "upgrade", "upgrade", f"another machine: {before.machine} → {after.machine}"
+            )
+        text = causes.upgrades(before.params, after.params)
+        text = f"the upgrade: {text or f'{before.environment} → {after.environment}'}"
+        old, new = (run and run.package_digest for run in map(self._run, (before, after)))
+        same = before.commit == after.commit or (old and old == new)
+        return Cause("upgrade", "upgrade", text + ", or a commit that came with it" * (not same))
 
     def on_one_card(self, *results: Result) -> bool:
         """A card that was not recorded may be any."""
@@ -202,6 +230,11 @@ class Scales:
 
     def _past_noise(self, around: Result, one_card: bool) -> float | None:
         """Return a margin for two runs, or None if too few runs have repeated one another."""
+        if (around, one_card) not in self._past:
+            self._past[around, one_card] = self._estimate_past_noise(around, one_card)
+        return self._past[around, one_card]
+
+    def _estimate_past_noise(self, around: Result, one_card: bool) -> float | None:
         middle = self._index.get(around, len(self._results))
         start = max(0, min(middle - _NEARBY_POINTS, len(self._results) - 2 * _NEARBY_POINTS))
         points, by_kernels = self.trend.points, self.trend.definition.kind in _BY_KERNELS
@@ -231,7 +264,10 @@ class Scales:
         return distinct and sum(old != new for old, new in pairwise(sides)) >= _LEAST_FLIPS
 
     def _shift(self, before: Level, after: Level, change: float) -> Shift | None:
-        if not is_plain_timing(self.trend):
+        if (
+            not is_plain_timing(self.trend)
+            or before.results[-1].setting != after.results[0].setting
+        ):
             return None
         shift = self._shifts.between(before.results[-1], after.results[0])
         return shift if shift and shift.change * change * self.trend.sign > 0 else None
@@ -250,7 +286,8 @@ class Scales:
         )
 
     def _controls(self, before: Level, after: Level) -> list[float]:
-        if not self.trend.of_a_case:
+        # Eager PyTorch changes with torch and with the model of card, so it is no control there.
+        if not self.trend.of_a_case or before.results[-1].setting != after.results[0].setting:
             return []
         old, new = (
             [measured for result in side if (measured := self._measurement(result))]
@@ -262,7 +299,7 @@ class Scales:
         if not self.trend.traits.get("kernel_case"):
             return "other"
         old, new = (run and run.package_digest for run in map(self._run, (before, after)))
-        if old and old == new:
+        if old and old == new and before.setting == after.setting:
             return "identical"
         if self.trend.definition.kind not in _BY_KERNELS:
             return "other"  # The host's time does not depend on the machine code.

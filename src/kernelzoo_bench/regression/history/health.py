@@ -98,7 +98,7 @@ def _currency(track: Track, source: Source) -> tuple[str, bool]:
     behind = counted(track.branch.place[tip] - track.branch.place[newest], "later commit")
     try:
         changed = source.repository.git(
-            "diff", "--name-only", newest, tip, "--", *source.package_dirs
+            "diff", "--name-only", newest, tip, "--", *source.source_paths
         )
     except GitError:
         changed = "unknown"

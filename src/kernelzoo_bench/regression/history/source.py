@@ -23,7 +23,7 @@ class Source:
     """The commit of each branch to show. The first is the one whose health heads the site."""
     unconfigured: str | None = None
     """The one of those that is only checked out. It speaks for neither the badges nor the feed."""
-    package_dirs: tuple[str, ...] = ()
+    source_paths: tuple[str, ...] = ()
     commit_url: str = ""
     """What a commit's hash is appended to."""
     site_url: str = ""
@@ -58,7 +58,7 @@ def load(source: Source) -> Loaded:
     except NoResults:
         results = Results()
     branches = [
-        Branch.at(name, tip, source.repository, source.package_dirs)
+        Branch.at(name, tip, source.repository, source.source_paths)
         for name, tip in source.tips.items()
         if source.repository
     ]

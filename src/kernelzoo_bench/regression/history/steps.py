@@ -20,7 +20,7 @@ from .staircase import Staircase
 from .trends import Trend
 
 StepOutcome = Literal[
-    "slower", "faster", "recovered", "environment", "undecided", "failing", "skipped"
+    "slower", "faster", "recovered", "environment", "upgrade", "undecided", "failing", "skipped"
 ]
 EVERYTHING_FAILED = findings.failure("everything in this run failed")
 
@@ -79,12 +79,12 @@ def find_changes(
 
 
 def _change(staircase: Staircase, step: Judged) -> Change:
-    assert step.verdict != "unchanged"
+    assert step.outcome != "unchanged"
     trend, first = staircase.trend, step.after.results[0]
     return Change(
         trend.subject,
         trend.metric,
-        step.verdict,
+        step.outcome,
         step.before.results[-1],
         first,
         newest=not trend.exact and first is next(reversed(trend.points), None),
@@ -103,7 +103,7 @@ def _steps(staircase: Staircase) -> Iterator[Change]:
         if step.verdict == "unchanged":
             continue
         change = _change(staircase, step)
-        if step.verdict == "slower":
+        if step.outcome == "slower":
             old, new, best = step.before.value, step.after.value, _best_since(staircase, number)
             if not trend.remains(old, new, best):
                 change = replace(change, outcome="recovered")
@@ -121,7 +121,7 @@ def _best_since(staircase: Staircase, number: int) -> float:
     ):
         # When a suite-wide regression is reverted, that too leads back to a level seen before.
         if (
-            later.verdict == "environment"
+            later.outcome in ("environment", "upgrade")
             and SHARED not in step.remarks
             and not staircase.trend.exact
         ):
@@ -212,4 +212,5 @@ def _compiled_code(line: list[Result]) -> Iterator[Change]:
         for (last, old), (first, new) in pairwise(points):
             if harms := causes.harms(old, new):
                 outcome: StepOutcome = "slower" if causes.harms(old, points[-1][1]) else "recovered"
+                outcome = outcome if last.setting == first.setting else "upgrade"
                 yield Change(case, COMPILED_CODE.name, outcome, last, first, causes=tuple(harms))

@@ -1,4 +1,4 @@
-"""A history split so that nothing is mixed: one track for each branch, machine and environment."""
+"""A history split so that nothing is mixed: a track for each branch, machine and environment."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -25,6 +25,7 @@ class Track:
     branch: Branch
     machine: str
     environment: str
+    """The newest, where the track goes on across an upgrade."""
     results: Results
     policy: Policy
     watched: WatchState = field(default_factory=WatchState)
@@ -80,13 +81,41 @@ def split(
         for result in sorted(on_branch, key=lambda result: branch.place[result.commit]):
             lines[result.machine, result.environment].append(result)
         tracks = []
-        for (machine, environment), own in sorted(lines.items()):
+        for own in _joined([lines[key] for key in sorted(lines)], branch):
+            machine, environment = own[-1].setting
             log = watched.get(machine, WatchState())
             retired = _retirement(_newest(own, branch), on_branch, branch)
             tracks.append(
                 Track(branch, machine, environment, results.only(own), policy, log, retired)
             )
         yield from sorted(tracks, key=lambda t: (t.on_cpu, -t.branch.place[t.newest.commit]))
+
+
+def _joined(lines: list[list[Result]], branch: Branch) -> list[list[Result]]:
+    """Go on with an environment that starts where another ended. They may share that one commit.
+
+    The environments of a matrix run side by side, and stay apart.
+    """
+    place, joined = branch.place, list[list[Result]]()
+    for line in sorted(lines, key=lambda line: (place[line[0].commit], place[line[-1].commit])):
+        first = line[0]
+        ended = [
+            own
+            for own in joined
+            if (own[-1].machine, own[-1].env_vars) == (first.machine, first.env_vars)
+            and place[own[-1].commit] <= place[first.commit]
+            and own[0].commit != line[-1].commit
+        ]
+        if ended:
+            max(ended, key=lambda own: _likeness(own[-1], first, branch)).extend(line)
+        else:
+            joined.append(list(line))
+    return sorted(joined, key=lambda line: line[-1].setting)
+
+
+def _likeness(last: Result, first: Result, branch: Branch) -> tuple[int, int]:
+    shared = sum(value == last.params.get(name) for name, value in first.params.items())
+    return branch.place[last.commit], shared
 
 
 def _newest(results: list[Result], branch: Branch) -> Result:

@@ -30,7 +30,9 @@ def open_suspects(track: Track, waivers: Waivers) -> list[list[Change]]:
 
 
 def _is_bad_news(change: Change, track: Track) -> bool:
-    assert change.series
+    assert change.series and change.last_before
+    if change.last_before.environment != track.environment:  # It cannot be measured there again.
+        return False
     if change.outcome in ("environment", "undecided"):
         trend = track.trends[change.series]
         return trend.has_direction and trend.still_worse(change.before or 0, change.after or 0)

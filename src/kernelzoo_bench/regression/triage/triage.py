@@ -69,7 +69,7 @@ class Triage:
     ) -> list[TriageRecord]:
         good, bad = blank.good, blank.bad
         # A commit that leaves the package alone cannot change a metric.
-        commits = self.project.repository.line(f"{good}..{bad}", self.project.package_dirs)
+        commits = self.project.repository.line(f"{good}..{bad}", self.project.source_paths)
         found, rest = [], [TriageResult(c.subject, c.metric, "dismissed") for c in suspects]
         if commits:
             cases = {c.subject: c.first_after.journal.cases[c.subject].case for c in suspects}

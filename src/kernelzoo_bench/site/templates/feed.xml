@@ -11,7 +11,7 @@
 {% set view, first = entry.view, entry.incidents[0] %}
 {% set bad = first.span.commits[-1] %}
 <entry>
-<id>{{ urn(source.title, view.track.machine, view.track.environment, bad) }}</id>
+<id>{{ urn(source.title, view.track.machine, view.shown_at(first.lead).environment, bad) }}</id>
 <title type="text">{{ first.finding | label | capitalize }}: {{ first.finding.title }}, {{ "by" if first.span.text else "at" }} {{ bad[:8] }} on {{ view.track.machine }}</title>
 <link href="{{ source.site_url }}{{ links.step_link(view, first.lead) }}"/>
 <published>{{ entry.published_ms | moment }}</published>

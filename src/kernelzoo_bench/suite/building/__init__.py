@@ -1,0 +1,1 @@
+"""From a commit to the modules that a worker imports: copied where that will do, or else built."""
