@@ -18,12 +18,25 @@ jobs:
     # A fork's code runs when a maintainer adds the label, and only as it is at that moment.
     if: >-
       github.event_name == 'pull_request' && (
-      github.event.pull_request.head.repo.full_name == github.repository ||
+      (github.event.action != 'labeled' &&
+      github.event.pull_request.head.repo.full_name == github.repository) ||
       (github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu'))
+    # GitHub counts a skipped job as passed. Under another name, it cannot replace a real result.
+    name: >-
+      ${{ (github.event_name == 'pull_request' && (
+      (github.event.action != 'labeled' &&
+      github.event.pull_request.head.repo.full_name == github.repository) ||
+      (github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu')))
+      && 'check' || 'check not requested' }}
+    permissions:
+      contents: read
+      pull-requests: write
     runs-on: [self-hosted, gpu]
     timeout-minutes: 60
     concurrency:
-      group: check-${{ github.event.pull_request.number }}
+      group: >-
+        check-${{ github.event.pull_request.number }}-${{
+        github.event.label.name != 'run-on-gpu' && github.event.label.name || '' }}
       cancel-in-progress: true
     defaults:
       run:
@@ -32,14 +45,30 @@ jobs:
       - uses: actions/checkout@v5
         with:
           path: check
+          clean: false
           fetch-depth: 2
           persist-credentials: false
+      - name: Clean, but keep the environments and the builds
+        run: git clean -ffdxq -e /.venv -e /.asv
       - name: Install
         run: |
           scripts/setup peers
           echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: Check the merge against its base
-        run: kernelzoo check HEAD^1 HEAD --markdown "$GITHUB_STEP_SUMMARY"
+        run: |
+          echo "The check did not finish. The job's log says why." > "$RUNNER_TEMP/check.md"
+          code=0
+          kernelzoo check HEAD^1 HEAD --markdown "$RUNNER_TEMP/check.md" || code=$?
+          cat "$RUNNER_TEMP/check.md" >> "$GITHUB_STEP_SUMMARY"
+          exit "$code"
+      - name: Keep the report in one comment
+        # A fork's token cannot write.
+        if: >-
+          !cancelled() && github.event.pull_request.head.repo.full_name == github.repository
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: kernelzoo comment "$NUMBER" "$RUNNER_TEMP/check.md"
 
   history:
     if: github.event_name != 'pull_request' && github.ref_name == 'main'
@@ -57,7 +86,10 @@ jobs:
       - uses: actions/checkout@v5
         with:
           path: history
+          clean: false
           fetch-depth: 0
+      - name: Clean, but keep the environments and the builds
+        run: git clean -ffdxq -e /.venv -e /.asv
       - name: Install
         run: |
           scripts/setup peers
@@ -71,11 +103,15 @@ jobs:
           fi
       - name: Measure and publish
         id: watch
+        env:
+          KERNELZOO_WEBHOOK_URL: ${{ secrets.KERNELZOO_WEBHOOK_URL }}
         run: |
+          touch "$RUNNER_TEMP/started"
           code=0
           kernelzoo watch --once || code=$?
           echo "code=$code" >> "$GITHUB_OUTPUT"
-          test -f html/index.html
+          # Or a run that crashed would deploy the site that was checked out.
+          test html/index.html -nt "$RUNNER_TEMP/started"
       - name: Store the results on their own branch
         if: always() && steps.restore.outcome == 'success'
         env:

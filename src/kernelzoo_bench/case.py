@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .schema.records import UNCHECKED
+
 Function = Callable[..., Any]
 Outputs = tuple[Tensor, ...]
 
@@ -59,7 +61,12 @@ class Draw:
         self.generator = torch.Generator(device).manual_seed(seed)
 
     def normal(
-        self, *shape: int, dtype: torch.dtype, mean: float = 0, std: float = 1, grad: bool = False
+        self,
+        *shape: int,
+        dtype: torch.dtype = torch.float32,
+        mean: float = 0,
+        std: float = 1,
+        grad: bool = False,
     ) -> Tensor:
         values = torch.empty(shape, device=self.device).normal_(mean, std, generator=self.generator)
         return values.to(dtype).requires_grad_(grad)
@@ -73,21 +80,26 @@ class Case:
     inputs: Callable[[Draw], Sequence[Any]]
     """Makes the positional arguments that every implementation receives."""
     ours: Function
-    reference: Function
-    """Plain PyTorch. On the inputs it is the eager baseline; on fp64 copies it is the truth."""
+    reference: Function | None
+    """Plain PyTorch. On the inputs it is the eager baseline; on fp64 copies it is the truth.
+    With None there is neither, and every report says that the result was not checked."""
+    tolerance: float | None = None
+    """The relative error that is allowed, in place of twice the reference's own."""
     peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)
     """Functions that load each peer, so that a missing one costs only itself."""
     hub_peer: Callable[[ModuleType], Function] | None = None
     """Makes a peer of a module from Hugging Face `kernels`, when a command names one."""
-    bytes_moved: int
-    """The least device memory traffic: each input read once and each output written once."""
+    bytes_moved: int = 0
+    """The least device memory traffic: each input read once and each output written once.
+    Without it there is no bandwidth, and no share of the ceiling."""
     flops: int = 0
     """Matrix FLOPs, where tensor cores could be the limit."""
     flops_dtype: torch.dtype = torch.bfloat16
     overwrites: tuple[int, ...] = ()
     """Positions of the inputs that hold the outputs of an implementation that returns None."""
     output_grads: int = 0
-    """How many of the last inputs are output gradients. If any are, calls include backward."""
+    """How many of the last inputs are gradients of the first outputs. With any, calls include
+    backward."""
     loop: bool = False
     """Time back-to-back calls by the wall clock. A graph cannot hold a peer that waits."""
     waiting: tuple[str, ...] = ()
@@ -99,6 +111,18 @@ class Case:
 
     def __post_init__(self) -> None:
         round_counts(self)
+        if self.tolerance is not None:
+            if not (isinstance(self.tolerance, Real) and 0 <= float(self.tolerance) < 1):
+                raise ValueError(f"tolerance is {self.tolerance!r}; expected a fraction, as 1e-2")
+            if self.reference is None:
+                raise ValueError("a tolerance needs a reference to hold the result against")
+
+    @property
+    def caveat(self) -> str:
+        """What a report has to say if the result is not held to the usual standard."""
+        if self.reference is None:
+            return UNCHECKED
+        return "" if self.tolerance is None else f"held to its own tolerance of {self.tolerance:g}"
 
     @property
     def suits_a_cpu(self) -> bool:
@@ -112,12 +136,15 @@ class Case:
             result = function(*inputs)
             if result is None:
                 return tuple([inputs[position] for position in self.overwrites])
-            return (result,) if isinstance(result, Tensor) else tuple(result)
+            if isinstance(result, Tensor):
+                return (result,)
+            return tuple([output for output in result if output is not None])
 
         def forward_and_backward(*inputs: Any) -> Outputs:
             arguments, grads = inputs[: -self.output_grads], inputs[-self.output_grads :]
             outputs = forward(*arguments)
             leaves = [a for a in arguments if isinstance(a, Tensor) and a.requires_grad]
-            return (*[o.detach() for o in outputs], *torch.autograd.grad(outputs, leaves, grads))
+            found = torch.autograd.grad(outputs[: len(grads)], leaves, grads, allow_unused=True)
+            return (*[o.detach() for o in outputs], *[grad for grad in found if grad is not None])
 
         return forward_and_backward if self.output_grads else forward

@@ -19,7 +19,8 @@ def test_every_name_still_takes_its_arguments():
     now = interface.signatures()
     for name, old in RELEASED["signatures"].items():
         assert name in now
-        assert set(old) <= set(now[name]), name
+        bare = {new.partition("=")[0] for new in now[name]}  # One may gain a default.
+        assert set(old) <= set(now[name]) | bare, name
         assert positional(now[name])[: len(positional(old))] == positional(old), name
         assert all("=" in new or "*" in new for new in set(now[name]) - set(old)), name
 

@@ -46,6 +46,7 @@ def test_a_journal_opens_and_is_written_again_with_all_that_it_held(tmp_path):
     for entry in entries(copy.path):
         for kernel in entry.get("trace", {}).get("kernels", []):
             assert kernel.pop("scalars") is None  # A later key, which these runs did not record.
+        assert entry.get("case", {}).pop("caveat", "") == ""  # Another.
         assert entry in originals
 
 

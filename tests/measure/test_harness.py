@@ -41,6 +41,40 @@ def test_peak_memory_counts_outputs_and_temporaries_but_not_inputs():
     assert derive.peak_memory(measure(ours=lambda x: x.clone() + x)) == [8192]
 
 
+def test_a_case_may_state_its_own_tolerance():
+    gelu = torch.nn.functional.gelu
+    nearly = {"ours": lambda x: gelu(x, approximate="tanh"), "reference": gelu}
+    assert measure(**nearly).status == measure(**nearly, tolerance=1e-5).status == "wrong"
+    measurement = measure(**nearly, tolerance=1e-3)
+    assert (measurement.status, [*measurement.timings]) == ("ok", ["ours", "eager"])
+    assert measurement.caveat == "held to its own tolerance of 0.001"
+    for bad in ({"tolerance": 5}, {"tolerance": "1%"}, {"tolerance": 0.1, "reference": None}):
+        with pytest.raises(ValueError, match="tolerance"):
+            measure(**bad)
+
+
+def test_a_case_without_a_reference_is_timed_and_has_no_error_or_speedup():
+    measurement = measure(reference=None, bytes_moved=0)
+    assert ([*measurement.timings], measurement.floor_seconds) == (["ours"], None)
+    assert derive.error(measurement) == derive.speedup(measurement) == []
+    assert "not checked" in measurement.caveat
+    assert measure(reference=None, ours=lambda x: x * torch.nan).status == "wrong"
+
+
+def test_none_among_the_outputs_and_an_unused_leaf_are_passed_over():
+    def inputs(draw):
+        x, unused, grad = (draw.normal(64, dtype=torch.float32) for _ in range(3))
+        return [x.requires_grad_(), unused.requires_grad_(), grad]
+
+    pair = {"ours": lambda x, _: (x + x, None), "reference": lambda x, _: x * 2}
+    assert measure(inputs=inputs, output_grads=1, **pair).status == "ok"
+
+
+def test_a_random_reference_is_named_and_passes_nothing():
+    with pytest.raises(ValueError, match="another result each time, as dropout does"):
+        measure(ours=torch.zeros_like, reference=torch.nn.functional.dropout)
+
+
 def test_in_place_calls_never_see_values_that_have_drifted():
     largest = torch.zeros((), device=DEVICE)
 

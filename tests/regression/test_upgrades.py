@@ -90,7 +90,7 @@ def test_a_project_keeps_its_machine_and_its_series_when_it_adds_the_plugin(tmp_
     project = Project(tmp_path)
     first = project.commit()
     project.configure(plugins=[], environment_type="existing")
-    project.asv("machine", "--yes", "--machine", "our lab")
+    project.asv("machine", "--yes", "--machine", "our lab", "--os", "Linux")
     search = f"{project.root / 'src'}:{project.environ.get('PYTHONPATH', '')}"
     project.asv("run", "--set-commit-hash=HEAD", ASV_PYTHONPATH=search)
     project.configure()

@@ -13,6 +13,8 @@ import pytest
 
 from kernelzoo_bench.cli.main import main
 
+from ..scripting.test_bench import USERS_TESTS
+from ..service.servers import GitHub, Server, serving
 from ..site.sites import Site
 
 ROOT = Path(__file__).parents[2]
@@ -81,7 +83,20 @@ def test_a_new_user_with_a_wheel_and_an_empty_repository(tmp_path, repository):
     package = repository / "my_ops/__init__.py"
     package.write_text(package.read_text().replace("silu(x)", "silu(x).clone()"))
     commit("Copy the result")
-    new.run(repository, *watch, code=1)
+    with serving(Server()) as webhook, serving(GitHub()) as github:
+        new.environ |= {"KERNELZOO_WEBHOOK_URL": webhook.url} | github.environ
+        new.run(repository, *watch, code=1)
+        new.run(repository, "kernelzoo", "comment", "7", "asv.conf.json")
+    assert ([alert["event"] for alert in webhook.take()], len(github.comments)) == (
+        ["regression"],
+        1,
+    )
+    new.run(repository, "kernelzoo", "export", "-o", tmp_path / "all.csv")
+    new.run(tmp_path, "kernelzoo", "import", "all.csv", "--results", "copy")
+    assert "peak memory +100%" in new.run(tmp_path, "kernelzoo", "history", "copy", code=1)
+    (tmp_path / "test_user.py").write_text(USERS_TESTS)
+    tested = new.run(tmp_path, "python", "-m", "pytest", "test_user.py", code=1)
+    assert "1 failed, 2 passed" in tested and "= kernelzoo =" in tested
     new.run(tmp_path, "kernelzoo", "site", repository / "results", "--out", "elsewhere")
     (entry,) = Site.at(tmp_path / "elsewhere").feed()
     for text in ("Copy the result", "peak memory +100%", "Confirmed by measuring again"):

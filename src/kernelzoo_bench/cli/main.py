@@ -8,14 +8,43 @@ from collections.abc import Sequence
 
 from ..report.markup import plain
 from ..schema.errors import UserError, one_line
-from . import backfill, bench, bisect, build, check, history, init, profile, site, watch
+from . import (
+    backfill,
+    bench,
+    bisect,
+    build,
+    check,
+    comment,
+    export,
+    history,
+    importing,
+    init,
+    profile,
+    site,
+    watch,
+)
+
+_COMMANDS = {
+    "bench": bench,
+    "profile": profile,
+    "check": check,
+    "bisect": bisect,
+    "history": history,
+    "site": site,
+    "watch": watch,
+    "backfill": backfill,
+    "import": importing,
+    "export": export,
+    "comment": comment,
+    "init": init,
+    "build": build,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("kernelzoo", description="Measure GPU kernels.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (bench, profile, check, bisect, history, site, watch, backfill, init, build):
-        name = command.__name__.rpartition(".")[2]
+    for name, command in _COMMANDS.items():
         summary = command.SUMMARY
         command.add_command(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)

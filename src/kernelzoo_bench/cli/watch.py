@@ -36,12 +36,14 @@ def add_command(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..service.alerts import Webhook
     from ..service.server import serving
     from ..service.watcher import Settings, Watcher
 
+    webhook = Webhook.from_environment()
     with unattended.project_for(arguments, "watch") as project, ExitStack() as stack:
         settings = Settings(
-            arguments.bench, unattended.idle_policy(arguments), arguments.most_commits
+            arguments.bench, unattended.idle_policy(arguments), arguments.most_commits, webhook
         )
         watcher = Watcher(project, settings, say)
         if arguments.once:
@@ -53,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             address = stack.enter_context(serving(project.html_dir, host, port))
         except OSError as error:
             raise UserError(f"could not serve on {host}, port {port}: {error.strerror}") from None
+        watcher.address = address
         say(f"Following {', '.join(project.branch_names)}, and serving {address}")
         with suppress(KeyboardInterrupt):
             watcher.run_forever(arguments.interval)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ..case import Outputs
 
+USUAL_SLACK = 2
+_REPEATS_WITHIN = 1e-5
+
 
 class WrongResult(AssertionError):
     pass
@@ -22,9 +25,29 @@ class Oracle:
     a slight bias, and to the largest error, which sees one bad element.
     """
 
-    def __init__(self, reference: Callable[..., Outputs], inputs: Sequence[Any]) -> None:
-        exact = reference(*[_copy(value, exact=True) for value in inputs])
-        self._calibrate(exact, reference(*[_copy(value, exact=False) for value in inputs]))
+    _tolerance: float | None = None
+
+    def __init__(
+        self,
+        reference: Callable[..., Outputs],
+        inputs: Sequence[Any],
+        tolerance: float | None = None,
+    ) -> None:
+        """A `tolerance` takes the place of the usual limit, and a larger slack still widens it."""
+
+        def run(exact: bool) -> Outputs:
+            return reference(*[_copy(value, exact=exact) for value in inputs])
+
+        exact, eager = run(exact=True), run(exact=False)
+        # Its randomness would pass for rounding, and allow any result. Atomics also differ from
+        # run to run, but hardly in fp64. That is slow, so it runs again only to tell the two apart.
+        if _differ(eager, run(exact=False), 0) and _differ(exact, run(exact=True), _REPEATS_WITHIN):
+            raise ValueError(
+                "the reference gives another result each time, as dropout does, so it cannot judge "
+                "one; make its randomness an input, or declare reference=None"
+            )
+        self._tolerance = tolerance
+        self._calibrate(exact, eager)
 
     @classmethod
     def from_outputs(cls, exact: Outputs, eager: Outputs) -> Self:
@@ -46,7 +69,7 @@ class Oracle:
                 "cannot set a tolerance; scale the inputs down"
             )
 
-    def judge(self, outputs: Outputs, slack: float = 2) -> float:
+    def judge(self, outputs: Outputs, slack: float = USUAL_SLACK) -> float:
         """Return the largest relative L2 error, or raise `WrongResult`."""
         if len(outputs) != len(self._exact):
             raise WrongResult(f"{len(outputs)} outputs came; expected {len(self._exact)}")
@@ -61,13 +84,31 @@ class Oracle:
             for kind, error, allowance in zip(
                 ("L2", "largest"), errors, self._allowances[index], strict=True
             ):
-                if not error <= slack * allowance:
+                limit = slack * allowance
+                if self._tolerance is not None:
+                    limit = self._tolerance if slack <= USUAL_SLACK else max(limit, self._tolerance)
+                if not error <= limit:
                     raise WrongResult(
                         f"output {index} has a relative {kind} error of {error:.3g}; "
-                        f"at most {slack * allowance:.3g} is allowed"
+                        f"at most {limit:.3g} is allowed"
                     )
             worst = max(worst, errors[0])
         return worst
+
+
+class NoOracle:
+    """Stands in where a case has no reference. It sees only an output that was never written."""
+
+    def judge(self, outputs: Outputs, slack: float = USUAL_SLACK) -> float:
+        for index, output in enumerate(outputs):
+            if output.is_floating_point() and output.numel() and output.float().isnan().all():
+                raise WrongResult(f"output {index} is all NaN")
+        return 0.0
+
+
+def _differ(first: Outputs, second: Outputs, by: float) -> bool:
+    pairs = zip(first, second, strict=True)
+    return any(a.shape != b.shape or _errors(a, b)[0] > by for a, b in pairs)
 
 
 def _copy(value: Any, *, exact: bool) -> Any:

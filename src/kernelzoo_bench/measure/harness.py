@@ -13,7 +13,7 @@ from ..schema.effort import Effort
 from ..schema.records import EAGER, OURS, CaseId, Measurement, Timing
 from ..workers.failures import summary
 from . import ceilings, timers
-from .accuracy import Oracle, WrongResult
+from .accuracy import USUAL_SLACK, NoOracle, Oracle, WrongResult
 from .memory import peak_bytes
 from .rotating_buffers import RotatingBuffers, copies_for
 
@@ -48,9 +48,10 @@ def measure(
 ) -> Measurement:
     """Measure `case`, leaving out the peers in `without`; `announce` hears what runs next."""
     announce(EAGER)
-    floor = ceilings.floor_seconds(case, device) if device.type == "cuda" else None
+    has_ceiling = device.type == "cuda" and (case.bytes_moved or case.flops)
+    floor = ceilings.floor_seconds(case, device) if has_ceiling else None
     inputs = case.inputs(Draw(device))
-    oracle = Oracle(case.runner(case.reference), inputs)
+    oracle = _oracle(case, inputs)
     looping = case.loop and device.type == "cuda"
     buffers = buffers_for(case, inputs, device)
     admit = partial(_admit, case, oracle, buffers, device)
@@ -62,7 +63,9 @@ def measure(
         timers.synchronize(device)  # A fault is the better explanation, if there was one.
         return Measurement(case_id, "wrong", str(error))
     announce(EAGER)
-    implementations[EAGER] = admit(case.reference, waits=EAGER in case.waiting)
+    if case.reference:  # A tolerance that is tighter than its own rounding is not for it.
+        slack = USUAL_SLACK if case.tolerance is None else PEER_SLACK
+        implementations[EAGER] = admit(case.reference, slack=slack, waits=EAGER in case.waiting)
 
     def admit_peer(name: str, function: Function) -> None:
         implementations[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
@@ -92,26 +95,44 @@ def measure(
         steady=steady,
         wall_clock=looping,
         tokens=case.tokens,
+        caveat=case.caveat,
     )
 
 
 def judge(case: Case, device: torch.device) -> tuple[float, int]:
     """Return the error and the peak bytes of ours, as `measure` would, or raise `WrongResult`."""
     inputs = case.inputs(Draw(device))
-    oracle = Oracle(case.runner(case.reference), inputs)
+    oracle = _oracle(case, inputs)
     ours = _admit(case, oracle, RotatingBuffers(inputs, 2), device, case.ours, originals=inputs)
     return ours.error, ours.peak_bytes
 
 
+def _oracle(case: Case, inputs: Sequence[Any]) -> Oracle | NoOracle:
+    return (
+        Oracle(case.runner(case.reference), inputs, case.tolerance)
+        if case.reference
+        else NoOracle()
+    )
+
+
+def _held_bytes(inputs: Sequence[Any]) -> int:
+    return sum(value.nbytes for value in inputs if isinstance(value, Tensor))
+
+
+def traffic(case: Case, inputs: Sequence[Any]) -> int:
+    """A case that does not say is taken to read each input once."""
+    return case.bytes_moved or _held_bytes(inputs)
+
+
 def buffers_for(case: Case, inputs: Sequence[Any], device: torch.device) -> RotatingBuffers:
     looping = case.loop and device.type == "cuda"
-    calls = copies_for(case.bytes_moved // (_LOOP_DEPTH if looping else 1), device)
-    held = sum(value.nbytes for value in inputs if isinstance(value, Tensor))
-    if held <= case.bytes_moved or case.overwrites:
+    held, moved = _held_bytes(inputs), traffic(case, inputs)
+    calls = copies_for(moved // (_LOOP_DEPTH if looping else 1), device)
+    if held <= moved or case.overwrites:
         return RotatingBuffers(inputs, calls)
     # A call reads only part of its inputs, as with a few experts of many, and there may be no room
     # for a copy for each. Calls then go round fewer copies, but enough to outsize L2.
-    least = _BEYOND_L2_BYTES // case.bytes_moved if case.bytes_moved else 1
+    least = _BEYOND_L2_BYTES // moved
     return RotatingBuffers(
         inputs, min(calls, max(least, copies_for(held // _SPARSE_DEPTH, device))), calls
     )
@@ -145,12 +166,12 @@ def admit_peers(
 
 def _admit(
     case: Case,
-    oracle: Oracle,
+    oracle: Oracle | NoOracle,
     buffers: RotatingBuffers,
     device: torch.device,
     function: Function,
     *,
-    slack: float = 2,
+    slack: float = USUAL_SLACK,
     originals: Sequence[Any] = (),
     waits: bool = False,
 ) -> _Implementation:

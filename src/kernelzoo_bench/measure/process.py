@@ -19,23 +19,31 @@ _MOST_KEPT_BYTES = 1 << 30
 
 
 def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
+    """Set this process up for measuring, for good."""
+    device, card, conditions = describe(package)
+    if device.type == "cpu":
+        steady_cpu()
+    else:
+        from .triton_cache import share_triton_cache  # Imports Triton, which a CPU can do without.
+
+        share_triton_cache()
+        # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return device, card, conditions
+
+
+def describe(package: str | None) -> tuple[torch.device, Card | None, Conditions]:
     untouched = {card.uuid: (card, card.state(own_processes=0)) for card in cards()}
     conditions = Conditions(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         device=host.device_name(None),
         processor=host.processor(),
         versions=host.library_versions(),
-        package_digest=package_digest(package),
+        package_digest=package_digest(package) if package else None,
     )
     if not torch.cuda.is_available():
         host.refuse_unusable_card()
-        steady_cpu()
         return torch.device("cpu"), None, conditions
-    from .triton_cache import share_triton_cache  # Imports Triton, which a CPU can do without.
-
-    share_triton_cache()
-    # Graphs cannot be captured on the default stream, and autograd wants one stream throughout.
-    torch.cuda.set_stream(torch.cuda.Stream())
     properties = torch.cuda.get_device_properties()
     versions = conditions.versions | {"cuda": str(torch.version.cuda)}
     conditions = replace(conditions, device=properties.name, versions=versions)

@@ -13,7 +13,7 @@ from ..schema.pairs import Reading
 from ..schema.records import EAGER
 from ..workload import Workload
 from . import timers
-from .harness import buffers_for
+from .harness import buffers_for, traffic
 from .rotating_buffers import RotatingBuffers
 
 _REPLAYS = 2
@@ -31,6 +31,7 @@ class Sampler:
         """How many a replay of the graph makes."""
         self._set_up = ExitStack()
         function = case.reference if baseline else case.ours
+        assert function
         if isinstance(case, Workload):
             self.call = self._set_up.enter_context(function(case.build(Draw(device))))
             self.read: Callable[[], Reading] = self._step
@@ -67,8 +68,9 @@ class Sampler:
 
 
 def _buffers(case: Case, device: torch.device) -> RotatingBuffers:
-    weighted = replace(case, bytes_moved=max(case.bytes_moved, case.flops // _FLOPS_PER_BYTE))
-    buffers = buffers_for(weighted, case.inputs(Draw(device)), device)
+    inputs = case.inputs(Draw(device))
+    moved = max(traffic(case, inputs), case.flops // _FLOPS_PER_BYTE)
+    buffers = buffers_for(replace(case, bytes_moved=moved), inputs, device)
     if not case.overwrites:
         buffers.stop_restoring()
     return buffers

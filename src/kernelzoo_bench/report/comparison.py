@@ -12,7 +12,7 @@ from tabulate import tabulate
 from ..regression.history.comparison import OUTCOMES, Row, StoredComparison
 from ..schema import units
 from ..schema.metrics import LATENCIES, metric_named
-from ..schema.timing_warnings import run_warnings
+from ..schema.timing_warnings import caveats, run_warnings
 from . import markup
 
 MARKS = {"failing": "!", "slower": "+", "faster": "-", "fixed": "*", "undecided": "?"}
@@ -210,6 +210,7 @@ def _notes(comparison: StoredComparison) -> Iterator[str]:
         if "busy" in warning
     ]
     yield from dict.fromkeys(warnings)
+    yield from caveats(comparison.head.journal.cases.values())[:_MOST_LISTED]
     yield from comparison.notes[:_MOST_LISTED]
     if len(comparison.notes) > _MOST_LISTED:
         yield f"{units.counted(len(comparison.notes) - _MOST_LISTED, 'more file')} skipped."

@@ -38,9 +38,13 @@ def progress(measurement: Measurement) -> str:
     if measurement.status != "ok":
         return f"{measurement.status}: {measurement.reason}"
     rival = derive.fastest_peer(measurement) or EAGER
-    lead = f"{_text(derive.speedup(measurement, rival), 'x')} {rival}"
-    memory = size(measurement.timings[OURS].peak_bytes)
-    return f"{_text(derive.latency(measurement), 'seconds')} µs, {lead}, peak {memory}"
+    speedup = _text(derive.speedup(measurement, rival), "x")
+    parts = [
+        f"{_text(derive.latency(measurement), 'seconds')} µs",
+        speedup and f"{speedup} {rival}",
+    ]
+    parts += [f"peak {size(measurement.timings[OURS].peak_bytes)}", measurement.caveat]
+    return ", ".join(filter(None, parts))
 
 
 def tables(measurements: list[Measurement]) -> list[Table]:
@@ -118,6 +122,8 @@ def _gaps(measurements: list[Measurement]) -> list[str]:
         label = "(" + ", ".join(map(str, m.case.params.values())) + ")"
         if m.status != "ok":
             cases[f"{m.status.capitalize()}: {m.reason}"].append(label)
+        if m.caveat:
+            cases[f"Caveat: {m.caveat}"].append(label)
         if looped := [name for name, timing in m.timings.items() if timing.looped]:
             cases[f"Timed in a loop, since they wait for the GPU: {', '.join(looped)}"].append(
                 label
@@ -135,7 +141,8 @@ def _rate(measurement: Measurement) -> str:
     seconds = median(derive.latency(measurement))
     if measurement.flops:
         return f"{significant(measurement.flops / seconds / 1e12)} TFLOP/s"
-    return f"{significant(measurement.bytes_moved / seconds / 1e9)} GB/s"
+    moved = measurement.bytes_moved
+    return f"{significant(moved / seconds / 1e9)} GB/s" if moved else ""
 
 
 def _text(samples: list[float], unit: str) -> str:

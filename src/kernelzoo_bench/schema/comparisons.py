@@ -43,6 +43,7 @@ class Examination:
     trace: Trace | None = None
     compiled: Trace | None = None
     """Its kernels as a GPU would get them, where there is none."""
+    caveat: str = ""
 
 
 @dataclass(frozen=True)

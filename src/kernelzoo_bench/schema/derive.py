@@ -3,16 +3,20 @@
 from itertools import chain
 from statistics import median
 
-from .records import EAGER, OURS, Measurement
+from .records import EAGER, OURS, UNCHECKED, Measurement
 
 
 def is_sound(measurement: Measurement) -> bool:
     """Whether every metric here can be derived from it, as from any that a run wrote."""
     timings = measurement.timings
-    if measurement.status != "ok" or not {OURS, EAGER} <= timings.keys():
+    if (
+        measurement.status != "ok"
+        or not {OURS, *[EAGER] * (measurement.caveat != UNCHECKED)} <= timings.keys()
+    ):
         return measurement.status != "ok"
     hosts = [timings[OURS].host_seconds, measurement.native_call_seconds]
-    hosts += [timings[EAGER].host_seconds] * bool(timings[EAGER].host_seconds)
+    if EAGER in timings and timings[EAGER].host_seconds:
+        hosts.append(timings[EAGER].host_seconds)
     latencies = [timing.latency_seconds for timing in timings.values()]
     paired = all(len({*map(len, own)}) == 1 for own in (hosts, latencies))
     times = chain(*hosts, *latencies, filter(None, [measurement.floor_seconds]))
@@ -41,8 +45,10 @@ def native_calls(measurement: Measurement) -> list[float]:
 
 
 def host_speedup(measurement: Measurement) -> list[float]:
-    eager = measurement.timings[EAGER].host_seconds
-    return _ratios(eager, host_cost(measurement)) if eager else []
+    eager = measurement.timings.get(EAGER)
+    return (
+        _ratios(eager.host_seconds, host_cost(measurement)) if eager and eager.host_seconds else []
+    )
 
 
 def peak_memory(measurement: Measurement) -> list[float]:
@@ -50,12 +56,13 @@ def peak_memory(measurement: Measurement) -> list[float]:
 
 
 def error(measurement: Measurement) -> list[float]:
-    return [measurement.timings[OURS].error]
+    return [] if measurement.caveat == UNCHECKED else [measurement.timings[OURS].error]
 
 
 def speedup(measurement: Measurement, over: str = EAGER) -> list[float]:
     """Pair the samples round by round, so that a drifting clock cancels."""
-    return _ratios(measurement.timings[over].latency_seconds, latency(measurement))
+    other = measurement.timings.get(over)
+    return _ratios(other.latency_seconds, latency(measurement)) if other else []
 
 
 def peers(measurement: Measurement) -> list[str]:

@@ -13,6 +13,7 @@ EAGER = "eager"
 REQUEST_VARIABLE = "KERNELZOO_LARGE"
 NOT_REQUESTED = f"runs on request: set {REQUEST_VARIABLE}=1"
 """The reason for a skip that says nothing about the commit."""
+UNCHECKED = "it has no reference, so its result is not checked"
 _MISSING_OP = re.compile(r"[\w.]+ has no [\w.]+|\w+\.[\w.]+ is not installed")
 
 
@@ -73,6 +74,8 @@ class Measurement:
     tokens: int = 0
     waited_seconds: list[float] = field(default_factory=list)
     """The samples of `time_call`, where a run asked for them."""
+    caveat: str = ""
+    """Why its result was not held to the usual standard, if it was not."""
 
     @property
     def lacks_its_op(self) -> bool:

@@ -1,4 +1,7 @@
-"""Reasons to distrust the timings of a run."""
+"""Reasons to distrust a run."""
+
+from collections import defaultdict
+from collections.abc import Iterable
 
 from .records import CardState, Conditions, Measurement
 
@@ -12,6 +15,18 @@ def other_users(card: CardState) -> str | None:
         return f"{card.other_processes} other process(es) are using it"
     loaded = (card.utilization_percent or 0) > _BUSY_PERCENT
     return f"it is at {card.utilization_percent}%" if loaded else None
+
+
+def caveats(measurements: Iterable[Measurement]) -> list[str]:
+    """Name the cases whose results are not held to the usual standard."""
+    found = defaultdict(list)
+    for measurement in measurements:
+        if measurement.caveat:
+            found[measurement.caveat].append(str(measurement.case))
+    return [
+        f"Caveat: {text} [{names[0] if len(names) == 1 else f'{len(names)} cases'}]"
+        for text, names in found.items()
+    ]
 
 
 def run_warnings(conditions: Conditions, measurements: list[Measurement]) -> list[str]:

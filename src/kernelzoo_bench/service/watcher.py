@@ -19,6 +19,8 @@ from ..store.checkpoint import Checkpoint
 from ..store.git import GitError
 from ..store.watch_log import WatchLog
 from . import commits
+from .alerts import NAME as ALERTS
+from .alerts import Alerts, Webhook
 from .idle import Busy, IdlePolicy
 from .measurer import Measurer
 from .stopping import Stopping
@@ -29,6 +31,7 @@ class Settings:
     patterns: Sequence[str]
     idle_policy: IdlePolicy
     most_commits: int
+    webhook: Webhook | None = None
 
 
 class Watcher:
@@ -39,6 +42,10 @@ class Watcher:
         self._measurer = Measurer(project, project.env_dir, settings.idle_policy, say)
         self._checkpoint = Checkpoint(project.env_dir / "watch")
         self._triage = Triage(project, self._measurer, self._checkpoint, say)
+        webhook, file = settings.webhook, self._log.path.with_name(ALERTS)
+        self._alerts = Alerts(webhook, file, say) if webhook else None
+        self.address = ""
+        """Where it serves the site, for links if the config names no other place."""
         self._published: object = None
         self._said: set[object] = set()
         self._regressed = self._unfinished = False
@@ -116,8 +123,12 @@ class Watcher:
             self._say(f"{commit[:8]} {measured.summary}")
 
     def _report(self, tips: Mapping[str, str]) -> None:
-        if self._published == self._state(tips):
-            return
+        if self._published != self._state(tips):
+            self._investigate_and_publish(tips)
+        if self._alerts:
+            self._alerts.deliver()
+
+    def _investigate_and_publish(self, tips: Mapping[str, str]) -> None:
         source = source_of(self._project, tips)
         hopeless: set[tuple[str, ...]] = set()
         while True:
@@ -133,7 +144,11 @@ class Watcher:
                 hopeless.add(_ends(cases[0][1]))
         published = publish(source, self._project.html_dir, self._project.conf)
         self._published = None if hopeless else self._state(tips)
-        self._tell([view for view in published.views if self._is_ours(view.track)], published.notes)
+        views = [view for view in published.views if self._is_ours(view.track)]
+        self._tell(views, published.notes)
+        if self._alerts:
+            here = self.address or f"{self._project.html_dir.resolve().as_uri()}/"
+            self._alerts.note(views, source.site_url or here)
 
     def _investigate(self, track: Track, suspects: list[Change]) -> bool:
         try:

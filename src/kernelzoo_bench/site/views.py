@@ -13,7 +13,7 @@ from ..regression.history.source import Source
 from ..regression.history.tracks import Track
 from ..report import tables
 from ..schema.records import Measurement
-from ..schema.timing_warnings import run_warnings
+from ..schema.timing_warnings import caveats, run_warnings
 from ..schema.traces import Kernel
 from ..store.digests import digest
 from ..store.results import Result
@@ -157,6 +157,10 @@ class View:
             own = [m for name, m in journal.cases.items() if not op or name in op.rows]
             found += run_warnings(journal.conditions, own) if journal.conditions else []
         return list(dict.fromkeys(found))
+
+    @property
+    def caveats(self) -> list[str]:
+        return caveats(self.measurements.values())
 
     def summary_of(self, op: Op) -> Summary:
         return summarise(self.measured(op))

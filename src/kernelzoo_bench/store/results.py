@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..schema.errors import UserError
+from . import jsonl
 from .journal import Contents, Journal
 from .jsonl import JournalError
 from .traits import labels, listed_traits, traits_by_name
@@ -20,6 +21,11 @@ MOST_BYTES = 32 << 20
 """Of one file. The whole of kernelzoo's suite takes about a fiftieth of this for a commit."""
 MOST_CELLS = 100_000
 """In one file. A few short lists of parameters can stand for billions."""
+
+IMPORTED = "imported"
+"""The environment of imported results that name none."""
+IMPORTED_LIST = "imported.jsonl"
+"""The traits of imported benchmarks, which a run would drop from benchmarks.json."""
 
 _NEWEST_FORMAT = 2
 _LAST_DATE_MS = 32e12  # The year 2984.
@@ -71,8 +77,8 @@ class Result:
         return contents
 
     @cached_property
-    def spreads(self) -> dict[tuple[str, tuple[str, ...]], float]:
-        """The upper quartile over the lower, by benchmark and parameters, where asv stored them."""
+    def quartiles(self) -> dict[tuple[str, tuple[str, ...]], tuple[float, float]]:
+        """The lower and the upper, by benchmark and parameters, where asv stored them."""
         found = {}
         with suppress(OSError, ValueError, *_MALFORMED):
             data = json.loads(self.path.read_bytes())
@@ -82,7 +88,7 @@ class Result:
                 quartiles = (row.get(name) or [] for name in ("stats_q_25", "stats_q_75"))
                 for params, low, high in zip(cells, *quartiles, strict=False):
                     if low and high and 0 < low <= high:
-                        found[benchmark, params] = high / low
+                        found[benchmark, params] = low, high
         return found
 
 
@@ -119,6 +125,8 @@ class Results:
     series: dict[SeriesId, Series] = field(default_factory=dict)
     benchmarks: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Each one's traits, from benchmarks.json."""
+    all_listed: bool = True
+    """False if benchmarks.json is damaged, so that only imported benchmarks have traits."""
     skipped: list[str] = field(default_factory=list)
     """The files that could not be read, and why."""
     passed_over: dict[SeriesId, list[Result]] = field(default_factory=dict)
@@ -150,7 +158,7 @@ class Results:
         """Whether a run would add to this series. Without a list of benchmarks, any might."""
         traits = self.benchmarks.get(key.benchmark)
         if traits is None:
-            return not self.benchmarks
+            return not (self.benchmarks and self.all_listed)
         axes = traits.get("params")
         listed = axes is None or (
             len(axes) == len(key.params) and all(map(list.__contains__, axes, key.params))
@@ -198,6 +206,13 @@ def read_results(
             results.skipped.append(f"{path}: {error}")
         except _MALFORMED as error:
             results.skipped.append(f"{path}: not a file of asv's ({type(error).__name__}: {error})")
+    try:
+        if imported := imported_traits(folder):
+            # Among nothing but imported results, what is not listed has been retired.
+            results.all_listed = bool(results.benchmarks) or not any(folder.glob("benchmarks.json"))
+            results.benchmarks = imported | results.benchmarks
+    except (OSError, ResultsError, JournalError) as error:
+        results.skipped.append(str(error))
     by_date = sorted(rows, key=lambda result: (result.date_ms, result.path))
     series: dict[SeriesId, Series] = defaultdict(dict)
     results.results = order(by_date) if order else by_date
@@ -210,6 +225,17 @@ def read_results(
                     results.passed_over.setdefault(key, []).append(result)
     results.series = dict(series)
     return results
+
+
+def imported_traits(folder: Path) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+
+    def add(entry: dict[str, Any]) -> None:
+        found[str(entry["benchmark"]["name"])] = _traits(entry["benchmark"])
+
+    if damaged := jsonl.replay(folder / IMPORTED_LIST, add):
+        raise ResultsError(f"{folder / IMPORTED_LIST}: line {damaged[0]} is damaged")
+    return found
 
 
 def damaged_commits(machine_folder: Path) -> set[str]:

@@ -98,7 +98,12 @@ def _profile_each(case_ids: list[CaseId], request: ProfileRequest) -> None:
 def _implementations(case: Case | Workload) -> dict[str, Callable[[], Function]]:
     if getattr(case, "ranks", 0):  # The others would see only one rank's share.
         return {OURS: lambda: case.ours}
-    return {OURS: lambda: case.ours, EAGER: lambda: case.reference, **case.peers}
+    reference = case.reference
+    return {
+        OURS: lambda: case.ours,
+        **({EAGER: lambda: reference} if reference else {}),
+        **case.peers,
+    }
 
 
 def _profile(

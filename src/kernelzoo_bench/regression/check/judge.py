@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from ...schema.comparisons import Comparison, Examination, Failure, Judgement, Outcome, Verdict
 from ...schema.metrics import COMPILED_CODE, EXACT_METRICS, HOST_COST, OTHER_TIMES, latency_metric
 from ...schema.pairs import Pair
-from ...schema.records import CaseId
+from ...schema.records import UNCHECKED, CaseId
 from ...schema.traces import Trace
 from ...stats.paired import Estimate, typical
 from ...suite.policy import Policy
@@ -116,6 +116,8 @@ class Judge:
     def _exact(self, base: Examination, head: Examination) -> list[Judgement]:
         judgements = []
         for metric in EXACT_METRICS:
+            if metric.kind == "accuracy" and head.caveat == UNCHECKED:
+                continue
             before, after = (getattr(side, str(metric.key)) for side in (base, head))
             floor = metric.exact_from or 0.0
             old, new = max(before, floor), max(after, floor)

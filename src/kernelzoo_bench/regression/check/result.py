@@ -94,6 +94,8 @@ class CheckResult:
             name, head = str(comparison.case), comparison.head
             if comparison.reason and comparison.outcome not in ("wrong", "failing", "fixed"):
                 gaps[f"Not timed: {comparison.reason}"].append(name)
+            if head.caveat:
+                gaps[f"Caveat: {head.caveat}"].append(name)
             for what, trace in (("traced", head.trace), ("compiled", head.compiled)):
                 unsaid = trace and trace.reason not in comparison.reason
                 if trace and trace.status != "ok" and unsaid:

@@ -105,7 +105,7 @@ class Examiner(_OnDevice):
         except WrongResult as wrong:
             timers.synchronize(self._device)  # A fault is the better explanation, if there was one.
             return Examination("wrong", str(wrong))
-        return Examination("ok", error=error, peak_bytes=peak)
+        return Examination("ok", error=error, peak_bytes=peak, caveat=getattr(case, "caveat", ""))
 
 
 class Timer(_OnDevice):
@@ -122,7 +122,9 @@ class Timer(_OnDevice):
     def prepare(self, case_id: CaseId, with_baseline: bool) -> None:
         case = self._case(case_id)
         self._samplers = [Sampler(case, self._device)]
-        if with_baseline and isinstance(case, Case):  # Two workloads would not fit.
+        if (
+            with_baseline and isinstance(case, Case) and case.reference
+        ):  # Two workloads would not fit.
             self._samplers.append(Sampler(case, self._device, baseline=True))
 
     def read(self) -> Reading:

@@ -224,7 +224,8 @@ class Scales:
         """The logarithm of a run's upper quartile over its lower."""
         key, samples = self.trend.key, self.trend.definition.samples
         if not (samples and (measured := self._measurement(result))):
-            return math.log(result.spreads.get((key.benchmark, key.params), 1))
+            low, high = result.quartiles.get((key.benchmark, key.params), (1, 1))
+            return math.log(high / low)
         own = samples(measured) if derive.is_sound(measured) else []
         return math.log(max(own) / min(own)) if own and min(own) > 0 else 0
 

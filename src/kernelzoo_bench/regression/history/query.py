@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...schema.errors import UserError
+from ...schema.timing_warnings import caveats
 from ...schema.units import counted
 from ...store.git import GitError
 from ...store.results import NoResults, SeriesId
@@ -71,7 +72,8 @@ def query_history(
         for track in loaded.tracks
         if machine in (None, track.machine)
     ]
-    notes = loaded.notes
+    newest = (m for own in reports for m in own.track.newest.journal.cases.values())
+    notes = [*caveats(newest), *loaded.notes]
     if removed := sum(report.removed for report in reports):
         notes.append(f"No longer measured: {counted(removed, 'benchmark')}, removed or changed.")
     return HistoryReport(reports, notes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...schema.records import is_cpu
 from ...store.jsonl import JournalError
-from ...store.results import Result, Results, ResultsError, SeriesId, check_size
+from ...store.results import IMPORTED, Result, Results, ResultsError, SeriesId, check_size
 from ...store.watch_log import NAME, WatchLog, WatchState
 from ...suite.policy import Policy
 from .branches import Branch
@@ -103,6 +103,7 @@ def _joined(lines: list[list[Result]], branch: Branch) -> list[list[Result]]:
             own
             for own in joined
             if (own[-1].machine, own[-1].env_vars) == (first.machine, first.env_vars)
+            and IMPORTED not in (own[-1].environment, first.environment)
             and place[own[-1].commit] <= place[first.commit]
             and own[0].commit != line[-1].commit
         ]
@@ -131,6 +132,7 @@ def _retirement(last: Result, every: list[Result], branch: Branch) -> str:
     place = branch.place
     later = [r for r in every if place[r.commit] > place[last.commit] and r.commit in branch.line]
     moved_on = {r.environment for r in later if r.machine == last.machine}
+    moved_on = set() if last.environment == IMPORTED else moved_on - {IMPORTED}
     # The environments of a matrix take turns at being the last to finish.
     beside = {r.environment for r in every if (r.machine, r.commit) == (last.machine, last.commit)}
     if moved_on - beside or (moved_on and len({r.commit for r in later}) >= _RETIRING_COMMITS):

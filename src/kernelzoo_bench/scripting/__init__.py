@@ -1,0 +1,1 @@
+"""Measure a case from a script, a notebook or a test."""
