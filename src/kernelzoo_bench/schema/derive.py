@@ -9,10 +9,8 @@ from .records import EAGER, OURS, UNCHECKED, Measurement
 def is_sound(measurement: Measurement) -> bool:
     """Whether every metric here can be derived from it, as from any that a run wrote."""
     timings = measurement.timings
-    if (
-        measurement.status != "ok"
-        or not {OURS, *[EAGER] * (measurement.caveat != UNCHECKED)} <= timings.keys()
-    ):
+    needed = {OURS} if measurement.caveat == UNCHECKED else {OURS, EAGER}
+    if measurement.status != "ok" or not needed <= timings.keys():
         return measurement.status != "ok"
     hosts = [timings[OURS].host_seconds, measurement.native_call_seconds]
     if EAGER in timings and timings[EAGER].host_seconds:

@@ -1,6 +1,8 @@
 """The feed's entries: one for each bad commit on a machine, so that a reader is told of it once."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ..regression.history.alarms import Alarm, Incident, worst_first
 from .views import View
@@ -18,7 +20,7 @@ class Entry:
     def published_ms(self) -> float:
         return self.view.shown_at(self.incidents[0].lead).date_ms
 
-    @property
+    @cached_property
     def updated_ms(self) -> float:
         """It moves on when a part of it recovers, which makes a feed reader show it again."""
         ended = (a for i in self.incidents for a in i.alarms if a.effect.outcome == "recovered")
@@ -46,10 +48,10 @@ def _recovered_ms(view: View, alarm: Alarm) -> float:
     if alarm.series is None:  # Compiled code.
         return track.newest.date_ms
     trend = track.trends[alarm.series]
-    before = [value for result, value in trend.points.items() if place[result.commit] < since]
-    after = [
-        (result, value) for result, value in trend.points.items() if place[result.commit] >= since
-    ]
-    old = alarm.change.before if alarm.change and alarm.change.before is not None else before[-1]
-    healed = (result for result, value in after[1:] if not trend.remains(old, after[0][1], value))
+    points, results = trend.points, list(trend.points)
+    start = bisect_left(results, since, key=lambda result: place[result.commit])
+    stated = alarm.change.before if alarm.change else None
+    old = points[results[start - 1]] if stated is None else stated
+    later = results[start + 1 :]
+    healed = (r for r in later if not trend.remains(old, points[results[start]], points[r]))
     return next(healed, track.newest).date_ms

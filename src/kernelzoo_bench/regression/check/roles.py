@@ -122,9 +122,8 @@ class Timer(_OnDevice):
     def prepare(self, case_id: CaseId, with_baseline: bool) -> None:
         case = self._case(case_id)
         self._samplers = [Sampler(case, self._device)]
-        if (
-            with_baseline and isinstance(case, Case) and case.reference
-        ):  # Two workloads would not fit.
+        # Two workloads would not fit.
+        if with_baseline and isinstance(case, Case) and case.reference:
             self._samplers.append(Sampler(case, self._device, baseline=True))
 
     def read(self) -> Reading:

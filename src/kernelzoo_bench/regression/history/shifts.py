@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...stats.change_points import Values
 from ...store.results import Result
@@ -33,6 +34,7 @@ class SuiteShifts:
         self._results, self._index = results, {result: n for n, result in enumerate(results)}
         self._trends = [t for t in trends if is_plain_timing(t)]
         self._found: dict[tuple[Result, Result], Shift | None] = {}
+        self._distances: dict[int, tuple[NDArray[np.intp], Values]] = {}
 
     def between(self, before: Result, after: Result) -> Shift | None:
         if len(self._trends) < _LEAST_SERIES or not {before, after} <= self._index.keys():
@@ -58,14 +60,19 @@ class SuiteShifts:
         moved = self._differences(before, after)
         if moved is None or abs(change := float(np.median(moved))) < _LEAST_SHIFT:
             return None
-        distance, alike, has_left = np.median(np.abs(moved)), [], False
-        for earlier in range(after - 1, max(-1, after - _REMEMBERED_RUNS), -1):
-            if (own := self._differences(earlier, after)) is not None:
-                near = np.median(np.abs(own)) < distance / 2
-                has_left = has_left or not near
-                if near and has_left:
-                    alike.append(self._results[earlier])
-        return Shift(change, alike)
+        if after not in self._distances:
+            self._distances[after] = self._distances_to(after)
+        rows, distances = self._distances[after]
+        near = distances < np.median(np.abs(moved)) / 2
+        has_left = np.cumsum(~near) > 0
+        return Shift(change, [self._results[row] for row in rows[near & has_left]])
+
+    def _distances_to(self, run: int) -> tuple[NDArray[np.intp], Values]:
+        """Return the runs before it, latest first, and how far each one's timings are from its."""
+        rows = np.arange(run - 1, max(-1, run - _REMEMBERED_RUNS), -1)
+        apart = np.abs(self._logs[rows] - self._logs[run])
+        comparable = np.sum(~np.isnan(apart), axis=1) >= _LEAST_SERIES
+        return rows[comparable], np.nanmedian(apart[comparable], axis=1)
 
 
 def is_plain_timing(trend: Trend) -> bool:
