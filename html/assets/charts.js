@@ -20,7 +20,7 @@ function clipped(text, length = 60) {
 }
 
 // A point's `customdata` is its place among `choices`. A click or an arrow key hands one to `onChoice`.
-async function draw(id, { title, note = "", traces, x, y, shapes = [], legend = false, choices, chosen, onChoice }) {
+async function draw(id, { title, note = "", traces, x, y, shapes = [], annotations = [], legend = false, choices, chosen, onChoice }) {
   const figure = document.getElementById(id);
   figure.hidden = false;
   figure.querySelector("figcaption").textContent = title;
@@ -36,6 +36,7 @@ async function draw(id, { title, note = "", traces, x, y, shapes = [], legend = 
     xaxis: axis(x),
     yaxis: axis(y),
     shapes,
+    annotations,
     showlegend: legend,
     legend: { orientation: "h", y: 1, yanchor: "bottom" },
     margin: { l: 10, r: 10, t: 10, b: 10 },
@@ -147,6 +148,12 @@ function drawHistory(id, { metric, kase, commits, runs, selected, onPoint }) {
       shapes.push({ type: "line", x0: place.get(at), x1: place.get(at), yref: "paper", y0: 0, y1: 1, line, layer: "below" });
     });
   }
+  const upgrades = [...runs.keys()].filter((n) => n && commits[runs[n]][3] !== commits[runs[n - 1]][3]);
+  const annotations = upgrades.map((n) => ({
+    x: n - 0.5, y: 1, yref: "paper", yanchor: "top", xanchor: "left", showarrow: false, text: "upgrade",
+    hovertext: hover([commits[runs[n - 1]][3], `→ ${commits[runs[n]][3]}`]),
+  }));
+  for (const { x } of annotations) shapes.push({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: tone("faint"), width: 1 } });
   // An axis that spans only the noise would make a steady series look wild.
   const margin = Math.max(0, 0.05 * Math.abs(high) - (high - low) / 2);
   const span = [low - margin, high + margin].map((value) => value / scale);
@@ -163,6 +170,7 @@ function drawHistory(id, { metric, kase, commits, runs, selected, onPoint }) {
     note: historyNote(metric),
     traces,
     shapes,
+    annotations,
     x: {
       tickvals: ticks,
       ticktext: ticks.map((n) => `${day(commits[runs[n]][1])}<br>${plain(commits[runs[n]][0].slice(0, 8))}`),

@@ -65,7 +65,9 @@ function followTrack() {
 
 // Returns the commits whose hash starts with `text`.
 function startingWith(text, hashes) {
-  return [...new Set(hashes)].filter((hash) => hash.startsWith(text.trim().toLowerCase()));
+  // A commit that was measured on both sides of an upgrade has a suffix the first time.
+  const [start, suffix = ""] = text.trim().toLowerCase().split("-");
+  return [...new Set(hashes)].filter((hash) => hash.startsWith(start) && (hash.split("-")[1] ?? "") === suffix);
 }
 
 function restore(field, fallback = field.options?.[0]?.value ?? "") {
@@ -170,7 +172,7 @@ function link(page, query, text) {
 function commitLink(hash) {
   const code = element("code", {}, hash.slice(0, 8));
   const url = document.body.dataset.commitUrl;
-  return url ? element("a", { href: url + encodeURIComponent(hash) }, code) : code;
+  return url ? element("a", { href: url + encodeURIComponent(hash.split("-")[0]) }, code) : code;
 }
 
 // Reads a list of [index, value] that holds only the changes.

@@ -3,8 +3,8 @@
 "use strict";
 
 const tracks = JSON.parse(document.getElementById("tracks")?.textContent ?? "[]");
-const LETTERS = { s: "worse", f: "better", u: "unchanged", "?": "undecided", e: "the machine's", a: "accepted" };
-const VERDICTS = ["failing", "worse", "undecided", "accepted", "better", "fixed", "the machine's", "recompiled", "not judged", "not comparable", "unchanged", "no step"];
+const LETTERS = { s: "worse", f: "better", u: "unchanged", "?": "undecided", e: "the machine's", a: "accepted", g: "the upgrade's" };
+const VERDICTS = ["failing", "worse", "the upgrade's", "differs", "undecided", "accepted", "better", "fixed", "the machine's", "recompiled", "not judged", "not comparable", "unchanged", "no step"];
 const CODE_FACTS = {
   launches: "launches",
   registers: "registers",
@@ -21,19 +21,11 @@ async function showComparison() {
   const mine = ++turn;
   const asked = ["head", "base"].map((side) => choices.get(side)).filter(Boolean);
   const chosen = await trackFor(asked);
-  const kin = tracks.filter(({ line }) => JSON.stringify(line) === JSON.stringify(chosen.line));
-  const commits = new Map();
-  for (const track of [chosen, ...kin]) {
-    (await loadTrack(track.id))[0].forEach(([hash, date, subject], index) => {
-      if (!commits.has(hash)) commits.set(hash, { hash, date, subject, track, index });
-    });
-  }
+  const other = tracks.find(({ id, line }) => id === form.elements.from.value && !sameLine(line, chosen.line));
+  const [heads, bases] = await Promise.all([chosen, other ?? chosen].map(commitsOf));
   if (mine !== turn) return;
-  const own = [...commits.values()].filter(({ track }) => track === chosen);
-  const listed = [...own.toReversed(), ...[...commits.values()].slice(own.length).toReversed()];
-  const options = listed.map(({ hash, subject, date }) => [hash, `${hash.slice(0, 8)} ${subject.slice(0, 70) || day(date)}`]);
   const problems = [];
-  const pick = (side, fallback) => {
+  const pick = (side, { commits, options }, fallback) => {
     const text = choices.get(side);
     const found = text ? startingWith(text, commits.keys()) : [fallback.hash];
     // The defaults change with later results, so the address names both commits.
@@ -43,9 +35,13 @@ async function showComparison() {
   };
   form.elements.track.value = chosen.id;
   choose("track", chosen.id);
-  const head = pick("head", own.at(-1));
-  const base = pick("base", own[own.indexOf(head) - 1] ?? head);
-  const [after, before] = await Promise.all([casesAt(head, head.track), casesAt(base, head.track, base.track)]);
+  const head = pick("head", heads, heads.own.at(-1));
+  const usual = other ? bases.commits.get(head.hash) ?? bases.own.at(-1) : heads.own[heads.own.indexOf(head) - 1] ?? head;
+  const base = pick("base", bases, usual);
+  const same = !other && base.hash === head.hash;
+  const [after, before] = await Promise.all([casesAt(head, head.track), casesAt(base, other ? base.track : head.track, base.track)]);
+  const settings = [base, head].map(({ track, environment }) => `${track.line[0]}, ${environment}`);
+  if (settings[0] !== settings[1]) problems.push(`These are two ${base.track.line[0] === head.track.line[0] ? "environments" : "machines"}, so a difference may be theirs: ${settings.join(" → ")}.`);
   if (mine !== turn) return;
 
   const only = { case: choices.get("case"), op: choices.get("op") };
@@ -64,12 +60,30 @@ async function showComparison() {
       ...problems.map((text) => element("p", { className: "doubt" }, text)),
       ...[["Base", base, before], ["Head", head, after]].map(([side, { hash, subject, date }, cases]) =>
         element("p", {}, `${side} `, commitLink(hash), ` ${subject} `, element("span", { className: "note" }, [day(date), ...cardsOf(cases)].join(" · ")))),
-      element("h2", {}, base === head ? "Choose two commits." : tally || nothing),
+      element("h2", {}, same ? "Choose two commits." : tally || nothing),
       element("p", { className: "note" }, ...(narrowed ? [`Only ${narrowed}. `, change({ case: "", op: "" }, "Show every case")] : [])),
       element("p", { className: "note" }, ...(apart.length ? [`${apart.length} measured at only one of them. `, show === "apart" ? "" : change({ show: "apart" }, "List them")] : [])),
-      shown.length && base !== head ? table(shown) : "",
+      shown.length && !same ? table(shown) : "",
     ),
   );
+}
+
+function sameLine(line, other) {
+  return JSON.stringify(line) === JSON.stringify(other);
+}
+
+// Returns the commits of a machine and environment on any branch, this track's first.
+async function commitsOf(chosen) {
+  const commits = new Map();
+  for (const track of [chosen, ...tracks.filter(({ line }) => sameLine(line, chosen.line))]) {
+    for (const [hash, date, subject, environment] of (await loadTrack(track.id))[0]) {
+      if (!commits.has(hash)) commits.set(hash, { hash, date, subject, environment, track });
+    }
+  }
+  const own = [...commits.values()].filter(({ track }) => track === chosen);
+  const listed = [...own.toReversed(), ...[...commits.values()].slice(own.length).toReversed()];
+  const text = ({ hash, subject, date }) => `${hash.slice(0, 8)} ${hash.includes("-") ? "before the upgrade" : subject.slice(0, 70) || day(date)}`;
+  return { commits, own, options: listed.map((commit) => [commit.hash, text(commit)]) };
 }
 
 function change(wanted, text) {
@@ -134,6 +148,8 @@ function verdictOn(before, after, old, side) {
   if (before.version !== after.version) return "not comparable";
   if (after.value === false) return "failing";
   if (before.value === false) return "fixed";
+  // Across machines or parallel environments there is no verdict, only the figures.
+  if (!after.verdicts[old.track.id]) return before.value === after.value ? "unchanged" : "differs";
   if (before.level < 0 || after.level < 0) return "not judged";
   if (old.track === side.track && before.level === after.level) {
     const confirmed = after.steps.some(({ at, outcome }) => outcome === "slower" && old.at < at && at <= side.at);
@@ -203,5 +219,6 @@ function table(rows) {
 if (form) {
   // Another machine has other commits.
   form.elements.track.addEventListener("change", () => ["base", "head"].forEach((side) => choose(side, "")));
+  form.elements.from.addEventListener("change", () => choose("base", ""));
   startControls(showComparison, () => document.getElementById("comparison").replaceChildren());
 }
