@@ -3,7 +3,6 @@
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from asv import util
 from asv.console import log
 from asv.results import Results
 
+from ..store.atomic import replacement_for
 from ..store.lock import run_lock
 from .patching import replaced
 
@@ -27,13 +27,9 @@ def install() -> None:
 
 
 def _write_json(path: str, *args: Any, **options: Any) -> None:
-    unfinished = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")  # Nodes share process ids.
-    unfinished.parent.mkdir(parents=True, exist_ok=True)  # asv fails if another job is first.
-    try:
+    # The folder is there by then. asv fails to make it if another job is first.
+    with replacement_for(Path(path)) as unfinished:
         _stock_write_json(unfinished, *args, **options)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def _load_data(results: Any, results_dir: str) -> None:

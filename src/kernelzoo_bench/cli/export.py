@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..report.markup import plain
 from ..schema.errors import UserError
+from ..store.atomic import replacement_for
 from ..store.exchange import exporting
 from ..store.results import read_results, results_in
 from ..suite.selection import matcher
@@ -49,13 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
     )
     write = exporting.write_csv if kind == "csv" else exporting.write_json_lines
     if out:
-        unfinished = out.with_name(f".{out.name}.tmp")
-        try:
-            with unfinished.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                write(rows, file)
-            unfinished.replace(out)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        with (
+            replacement_for(out) as unfinished,
+            unfinished.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        ):
+            write(rows, file)
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", errors="replace")

@@ -81,9 +81,11 @@ def fitted(text: str) -> str:
     """Wrap long lines under their own indent."""
     lines = []
     for line in plain(text).split("\n"):
-        indent = " " * (len(line) - len(line.lstrip()) + 2)
-        wrapped = textwrap.wrap(line, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
-        lines += [line] if len(line) <= WIDTH else wrapped
+        if len(line) <= WIDTH:
+            lines.append(line)
+        else:
+            indent = " " * (len(line) - len(line.lstrip()) + 2)
+            lines += textwrap.wrap(line, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
     return "\n".join(lines)
 
 

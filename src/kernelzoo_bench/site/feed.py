@@ -1,6 +1,5 @@
 """The feed's entries: one for each bad commit on a machine, so that a reader is told of it once."""
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -44,12 +43,11 @@ def entries(views: list[View]) -> list[Entry]:
 def _recovered_ms(view: View, alarm: Alarm) -> float:
     """Return the date of the first run that no longer has the regression."""
     track, first = view.track, view.shown_at(alarm)
-    place, since = track.branch.place, track.branch.place[first.commit]
     if alarm.series is None:  # Compiled code.
         return track.newest.date_ms
     trend = track.trends[alarm.series]
     points, results = trend.points, list(trend.points)
-    start = bisect_left(results, since, key=lambda result: place[result.commit])
+    start = track.branch.first_from(first.commit, results)
     stated = alarm.change.before if alarm.change else None
     old = points[results[start - 1]] if stated is None else stated
     later = results[start + 1 :]

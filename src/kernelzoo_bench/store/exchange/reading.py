@@ -42,7 +42,8 @@ def read_points(
     for path in paths:
         if not (own := _read(path, options, notes)):
             raise BadInput(f"{path} holds no results")
-        if len(points := points + own) > MOST_ROWS:
+        points += own
+        if len(points) > MOST_ROWS:
             raise BadInput(f"{path} brings the values to more than the limit of {MOST_ROWS:,}")
     for role in ("commit", "machine"):
         if getattr(options, role) and len({getattr(point, role) for point in points} - {""}) > 1:

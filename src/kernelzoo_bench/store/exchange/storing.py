@@ -3,9 +3,9 @@
 import itertools
 import json
 import math
-import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from msgspec import ValidationError, convert
 
 from ...schema.records import Conditions, Measurement
 from ...schema.traces import Trace
+from ..atomic import replacement_for
 from ..journal import Journal
 from ..jsonl import FORMAT
 from ..results import IMPORTED_LIST, MOST_BYTES, MOST_CELLS, imported_traits
@@ -257,15 +258,7 @@ def _journal(result: Path, points: list[Point]) -> dict[Path, str]:
 
 def _write(files: Mapping[Path, str]) -> None:
     """Every file is whole on the disk before the first takes its place."""
-    ready = {}
-    try:
-        for path, text in files.items():
+    with ExitStack() as stack:
+        for path, text in reversed([*files.items()]):  # The stack unwinds from the last.
             if not (path.is_file() and path.read_text() == text):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                ready[path] = path.with_name(f".{uuid.uuid4().hex}.tmp")
-                ready[path].write_text(text)
-        for path, unfinished in ready.items():
-            unfinished.replace(path)
-    finally:
-        for unfinished in ready.values():
-            unfinished.unlink(missing_ok=True)
+                stack.enter_context(replacement_for(path)).write_text(text)
