@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelzoo_bench.asv.benchmark import KernelBenchmark, WallClockBenchmark
 from kernelzoo_bench.case import Case, Draw, dtype_named, require
 
-from . import peers
+from . import peers, quack_peers
 from .references import loss as reference
 
 
@@ -20,6 +20,7 @@ def _loss_gradient(draw: Draw, value: float = 1.0) -> Tensor:
 
 def _of_logits(rows: int, classes: int, dtype: str, in_place: bool = False, **options: Any) -> Case:
     element, eager = dtype_named(dtype), partial(reference.cross_entropy, **options)
+    quack = {} if options else {"quack": partial(quack_peers.cross_entropy, in_place)}
     return Case(
         inputs=lambda draw: [
             draw.normal(rows, classes, dtype=element, grad=True),
@@ -30,7 +31,7 @@ def _of_logits(rows: int, classes: int, dtype: str, in_place: bool = False, **op
         overwrites=(0,) if in_place else (),
         ours=partial(require("kernelzoo", "cross_entropy"), inplace_backward=in_place, **options),
         reference=eager,
-        peers={"compile": peers.compiled(eager)},
+        peers={"compile": peers.compiled(eager), **quack},
         # Forward reads the logits. Backward reads them again, and writes their gradient.
         bytes_moved=3 * rows * classes * element.itemsize,
     )
@@ -97,6 +98,7 @@ class LinearCrossEntropy(WallClockBenchmark):
                 "liger": peers.liger_linear_cross_entropy,
                 "liger_large_chunks": partial(peers.liger_linear_cross_entropy, 2048),
                 "compile": peers.compiled(reference.linear_cross_entropy),
+                "quack": partial(quack_peers.linear_cross_entropy, 4096),
             },
             loop=True,
             bytes_moved=3 * (rows + classes) * hidden * element.itemsize,
@@ -104,6 +106,12 @@ class LinearCrossEntropy(WallClockBenchmark):
             flops_dtype=element,
             tokens=rows,
         )
+
+
+class NarrowLinearCrossEntropy(LinearCrossEntropy):
+    """Qwen3 0.6B's head, where the softmax is a far larger share of the work."""
+
+    params = headline = [[8192], [1024], [151936], ["bfloat16"]]
 
 
 class ScaledLinearCrossEntropy(LinearCrossEntropy):

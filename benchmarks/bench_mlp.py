@@ -8,7 +8,7 @@ from torch import Tensor
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
 from kernelzoo_bench.case import Case, Draw, dtype_named, require
 
-from . import hub_peers, peers
+from . import hub_peers, peers, quack_peers
 from .references import mlp as reference
 
 _SEQUENCE = 128
@@ -21,6 +21,7 @@ class GEGLUMLP(KernelBenchmark):
     params = [[1, 16, 32, 128, 1024, 8192], [768], [3072], ["bfloat16"]]
     headline = [[8192], [768], [3072], ["bfloat16"]]
     routine = {"tokens": [16, 128, 8192]}
+    timeout = peers.TUNING_TIMEOUT
     activation: ClassVar[str] = "gelu_tanh"
     training: ClassVar[bool] = False
 
@@ -51,7 +52,9 @@ class GEGLUMLP(KernelBenchmark):
             peers={
                 "liger": partial(peers.liger_gated_mlp, activation),
                 "compile": peers.compiled(eager),
+                "quack": partial(quack_peers.gated_mlp, activation, training),
             },
+            tuning=("quack",),
             hub_peer=partial(hub_peers.gated_mlp, activation, hidden, intermediate),
             bytes_moved=(passes[0] * tokens + passes[1] * intermediate) * hidden * element.itemsize,
             flops=(18 if training else 6) * tokens * hidden * intermediate,

@@ -109,6 +109,7 @@ class Layer:
                 "grouped_mm": lambda: moe_peers.grouped_mm,
                 "compile": peers.compiled(moe_peers.grouped_mm),
                 "liger": moe_peers.liger,
+                "sonic": moe_peers.sonic,
             }
         if self.quantization == "token":
             return {"compile": peers.compiled(moe_peers.scaled_grouped_mm)}
@@ -126,6 +127,7 @@ class Layer:
             reference=self.on_inputs(reference.fused_moe),
             peers=self.peers(),
             waiting=("eager", "liger"),
+            tuning=("sonic",) if "sonic" in self.peers() else (),
             bytes_moved=weight_bytes + self.tokens * (4 * self.hidden + 8 * self.top_k),
             flops=2 * self.tokens * self.top_k * each,
             flops_dtype=FP8 if fp8 else torch.bfloat16,
@@ -139,6 +141,7 @@ class Qwen3MoE(KernelBenchmark):
     params = [[1, 64, 4096], [8], [128], [2048], [768], [*_SKEWS], ["none"]]
     headline = [[64], *params[1:5], ["uniform"], ["none"]]
     routine: ClassVar[dict[str, list[Any]]] = {"routing": ["uniform"]}
+    timeout = peers.TUNING_TIMEOUT
 
     def case(self, *params: Any) -> Case:
         return Layer(*params).case(require("kernelzoo", "fused_moe"))
@@ -190,7 +193,7 @@ class ModularMoE(KernelBenchmark):
         parts = (require("kernelzoo", f"moe.{n}")() for n in (_PREPARE[prepare], _EXPERTS[experts]))
         kernel = require("kernelzoo", "moe.ModularKernel")(*parts)
         layer = Layer(*params)
-        case = replace(layer.case(partial(kernel, chunk_size=chunk_size)), peers={})
+        case = replace(layer.case(partial(kernel, chunk_size=chunk_size)), peers={}, tuning=())
         if not parallel:
             return case
 

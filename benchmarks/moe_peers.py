@@ -55,3 +55,28 @@ def liger() -> Function:
     """It waits for the GPU."""
     moe = require("liger_kernel.ops.fused_moe", "LigerFusedMoEFunction.apply")
     return lambda x, w1, w2, weights, ids: moe(x, w1, w2, ids, weights)
+
+
+def sonic() -> Function:
+    """SonicMoE's top-k layer without its router, in inference mode, on gate and up rows as ours."""
+    sort, up, down, activations = (
+        require("sonicmoe.functional", name)
+        for name in (
+            "TC_topk_router_metadata_triton",
+            "_UpProjection.apply",
+            "_DownProjection.apply",
+            "ActivationType",
+        )
+    )
+    swiglu = activations("swiglu")
+
+    def run(x: Tensor, w1: Tensor, w2: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        (tokens, top_k), experts, slots = ids.shape, len(w1), ids.numel()
+        counts, starts, *orders = map(ids.new_empty, (experts, experts + 1, slots, slots, slots))
+        sort(ids, experts, counts, starts, *orders)
+        routing = (top_k, *orders, None, False, swiglu)
+        hidden = up(x, w1.permute(1, 2, 0), None, starts, slots, *routing, True, True)
+        result: Tensor = down(*hidden, w2.permute(1, 2, 0), None, weights, starts, tokens, *routing)
+        return result
+
+    return run

@@ -9,6 +9,8 @@ from torch import Tensor
 from kernelzoo_bench.case import Function, require
 
 EPS = 1e-6
+TUNING_TIMEOUT = 900
+"""Seconds for a case with a peer that tunes its GEMMs."""
 _LIGER = "liger_kernel.transformers.functional"
 
 

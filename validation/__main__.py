@@ -12,7 +12,9 @@ from .checks import Runner
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m validation", description=__doc__)
-    parser.add_argument("--keep", metavar="DIR", type=Path, help="keep the checks' reports here")
+    parser.add_argument(
+        "--keep", metavar="DIR", type=Path, help="keep the reports and results here"
+    )
     parts = parser.add_subparsers(required=True, metavar="PART")
 
     part = parts.add_parser("unchanged", help="GPU: count alarms on unchanged code")
@@ -25,7 +27,7 @@ def main() -> int:
 
     part = parts.add_parser("compare", help="GPU: the last two for `asv run` and `asv compare`")
     part.add_argument("--sizes", nargs="+", choices=gpu.SPINS, default=list(gpu.SPINS))
-    part.set_defaults(run=lambda runner, given: comparisons.run(given.sizes))
+    part.set_defaults(run=lambda runner, given: comparisons.run(given.sizes, runner.keep))
 
     part = parts.add_parser("causes", help="GPU: see that five planted faults are named")
     part.set_defaults(run=lambda runner, given: gpu.causes(runner))

@@ -4,8 +4,6 @@ import json
 import re
 from collections import Counter
 
-from tabulate import tabulate
-
 from kernelzoo_bench.schema.records import CaseId
 
 from . import plants
@@ -57,6 +55,7 @@ def unchanged(runner: Runner, names: list[str]) -> bool:
 
 def slowdowns(runner: Runner, sizes: list[str]) -> bool:
     from .truth import slowdowns as true_slowdowns
+    from .truth import summarize
 
     base = REPOSITORY.commit("HEAD")
     heads = {size: plants.plant(REPOSITORY, base, plants.spin(SPINS[size][0])) for size in sizes}
@@ -72,15 +71,7 @@ def slowdowns(runner: Runner, sizes: list[str]) -> bool:
         if runner.keep:
             (runner.keep / f"slowdown-{size}-truth.json").write_text(json.dumps(truth))
         results += [(truth[name], j["verdict"] == "slower") for name, j in judgements.items()]
-    bands = {"below 1%": (-1, 0.01), "1% to 3%": (0.01, 0.03), "3% to 5%": (0.03, 0.05)}
-    bands["above 5%"] = (0.05, float("inf"))
-    caught = {
-        band: [c for t, c in results if low <= t < high] for band, (low, high) in bands.items()
-    }
-    rows = [(band, len(own), sum(own)) for band, own in caught.items()]
-    print(tabulate(rows, ["true slowdown", "cases", "reported slower"]))
-    subtle = caught["3% to 5%"]
-    return bool(subtle) and sum(subtle) >= 0.95 * len(subtle) and all(caught["above 5%"])
+    return summarize(results, least_share=0.95)
 
 
 def causes(runner: Runner) -> bool:

@@ -168,6 +168,12 @@ def _columns(
         f"Ours, {unit}": partial(time_of, OURS),
         **{escape(name): partial(time_of, name) for name in (*peers, EAGER)},
         "Lead": lambda m: f"{lead(m):.2f}×",
+        "Lone µs": lambda m: (
+            significant(median(own) * 1e6) if (own := derive.lone_latency(m)) else ""
+        ),
+        "Lone lead": lambda m: (
+            f"{median(own):.2f}×" if (own := derive.lone_speedup_vs_peer(m)) else ""
+        ),
         "Tokens/s": lambda m: f"{median(rate):,.0f}" if (rate := derive.token_rate(m)) else "",
         "Of ceiling": lambda m: f"{median(own):.0f}%" if (own := derive.ceiling_share(m)) else "",
         "Peak MiB": peaks,

@@ -12,6 +12,8 @@ from pathlib import Path
 from statistics import median
 from types import ModuleType
 
+from tabulate import tabulate
+
 from kernelzoo_bench.asv.project import load_project
 from kernelzoo_bench.case import Case, Draw
 from kernelzoo_bench.measure import process, timers
@@ -57,6 +59,19 @@ def slowdowns(base: str, head: str, cases: Sequence[CaseId]) -> dict[str, float]
         del graphs, buffers, inputs
         process.clean_up(device)
     return found
+
+
+def summarize(results: Sequence[tuple[float, bool]], least_share: float) -> bool:
+    """Each result is a true slowdown, and whether it was reported. All above 5% must be."""
+    bands = {"below 1%": (-1, 0.01), "1% to 3%": (0.01, 0.03), "3% to 5%": (0.03, 0.05)}
+    bands["above 5%"] = (0.05, math.inf)
+    caught = {
+        band: [c for t, c in results if low <= t < high] for band, (low, high) in bands.items()
+    }
+    rows = [(band, len(own), sum(own)) for band, own in caught.items()]
+    print(tabulate(rows, ["true slowdown", "cases", "reported slower"]), flush=True)
+    subtle = caught["3% to 5%"]
+    return bool(subtle) and sum(subtle) >= least_share * len(subtle) and all(caught["above 5%"])
 
 
 def _import(commit: str) -> ModuleType:

@@ -75,6 +75,34 @@ class Draw:
         return torch.randint(below, shape, device=self.device, generator=self.generator)
 
 
+class Repacked:
+    """A peer that keeps some inputs in a layout of its own, as it would a model's weights.
+
+    `pack` runs outside the timers, from a case's inputs to the peer's, output gradients included.
+    `unpack` goes from the peer's results to the case's, and should return views.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        pack: Callable[..., Sequence[Any]],
+        unpack: Callable[..., Outputs] = lambda *results: results,
+    ) -> None:
+        self.function, self._pack, self.unpack = function, pack, unpack
+        self._packed: dict[int, tuple[Any, Sequence[Any]]] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.function(*self.packed(inputs))
+
+    def packed(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if (key := id(inputs[0])) not in self._packed:
+            self._packed[key] = (
+                inputs[0],
+                self._pack(*inputs),
+            )  # Held, so that its id stays its own.
+        return self._packed[key][1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case:
     inputs: Callable[[Draw], Sequence[Any]]
@@ -104,6 +132,8 @@ class Case:
     """Time back-to-back calls by the wall clock. A graph cannot hold a peer that waits."""
     waiting: tuple[str, ...] = ()
     """Those of "eager" and the peers that wait for the GPU. Only they are timed in a loop."""
+    tuning: tuple[str, ...] = ()
+    """Those of the peers that tune for minutes. They run only with KERNELZOO_PEERS=all."""
     ranks: int = 0
     """How many processes of a `torch.distributed` group run it together. Only profiles do that."""
     tokens: int = 0
@@ -131,6 +161,9 @@ class Case:
 
     def runner(self, function: Function) -> Callable[..., Outputs]:
         """Return a function from this case's inputs to all of `function`'s results."""
+        if isinstance(function, Repacked):
+            run = self.runner(function.function)
+            return lambda *inputs: function.unpack(*run(*function.packed(inputs)))
 
         def forward(*inputs: Any) -> Outputs:
             result = function(*inputs)

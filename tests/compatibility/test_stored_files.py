@@ -47,6 +47,8 @@ def test_a_journal_opens_and_is_written_again_with_all_that_it_held(tmp_path):
         for kernel in entry.get("trace", {}).get("kernels", []):
             assert kernel.pop("scalars") is None  # A later key, which these runs did not record.
         assert entry.get("case", {}).pop("caveat", "") == ""  # Another.
+        for timing in entry.get("case", {}).get("timings", {}).values():
+            assert timing.pop("lone_seconds") == []
         assert entry in originals
 
 
@@ -64,6 +66,5 @@ def test_every_committed_result_opens_and_a_run_would_add_to_the_newest_series()
 def test_a_config_with_every_key_of_ours_loads():
     project = load_project(FORMAT_1 / "asv.conf.json")
     assert project.package_dirs == ["lib/toy"]
-    assert project.policy == Policy(
-        project.check_settings["thresholds"], 0.05, (Acceptance("Op", "host_cost", "Why", 0.1),)
-    )
+    thresholds = Policy().thresholds | project.check_settings["thresholds"]
+    assert project.policy == Policy(thresholds, 0.05, (Acceptance("Op", "host_cost", "Why", 0.1),))

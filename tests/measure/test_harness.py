@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
-from kernelzoo_bench.case import Case, Unavailable, require
+from kernelzoo_bench.case import Case, Repacked, Unavailable, require
 from kernelzoo_bench.measure import ceilings, harness, timers
 from kernelzoo_bench.measure.rotating_buffers import RotatingBuffers
 from kernelzoo_bench.report import tables
 from kernelzoo_bench.schema import derive
 from kernelzoo_bench.schema.effort import QUICK, Effort
+from kernelzoo_bench.schema.errors import UserError
 from kernelzoo_bench.schema.records import CaseId
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -206,6 +207,50 @@ def test_missing_and_wrong_peers_are_left_out_by_name():
     assert len(derive.native_calls(measurement)) == len(derive.speedup_vs_peer(measurement)) == 3
 
 
+@pytest.mark.parametrize(
+    ("choice", "absent"), [("", ["tuned"]), ("All", []), ("none", ["plain", "tuned"])]
+)
+def test_a_peer_that_tunes_runs_on_request(monkeypatch, choice, absent):
+    monkeypatch.setenv("KERNELZOO_PEERS", choice)
+    peers = dict.fromkeys(("plain", "tuned"), lambda: lambda x: x * 2)
+    reasons = measure(peers=peers, tuning=("tuned",)).absent_peers
+    assert [name for name, reason in reasons.items() if "KERNELZOO_PEERS" in reason] == absent
+
+
+def test_a_mistyped_choice_of_peers_is_refused(monkeypatch):
+    monkeypatch.setenv("KERNELZOO_PEERS", "quack")
+    with pytest.raises(UserError, match="KERNELZOO_PEERS is 'quack'; expected one of usual"):
+        measure()
+
+
+def test_a_repacked_peer_is_differentiated_in_its_own_layout_and_packed_once():
+    pack = mock.Mock(wraps=lambda x, grad: (x.detach().T.contiguous().requires_grad_(), grad))
+    peer = Repacked(lambda own: 2 * own.T, pack, lambda y, grad: (y, grad.T))
+    run = replace(DOUBLE, output_grads=1).runner(peer)
+    x, grad = torch.randn(2, 3, 5).unbind()
+    for _ in range(2):
+        torch.testing.assert_close(run(x, grad), (2 * x, 2 * grad))
+    assert pack.call_count == 1
+
+
+@pytest.mark.gpu
+def test_no_graph_holds_a_peers_packing():
+    def pack(x):
+        assert not torch.cuda.is_current_stream_capturing()
+        return (x.clone(),)
+
+    measurement = measure(peers={"own": lambda: Repacked(lambda x: x * 2, pack)})
+    assert derive.peers(measurement) == ["own"]
+
+
+@pytest.mark.gpu
+def test_small_cases_are_also_timed_behind_an_ordinary_kernel():
+    peers = {"plain": lambda: lambda x: x * 2}
+    small, large = measure(peers=peers), measure(peers=peers, bytes_moved=1 << 30)
+    assert len(derive.lone_latency(small)) == len(derive.lone_speedup_vs_peer(small)) == 3
+    assert derive.lone_latency(large) == derive.lone_speedup_vs_peer(large) == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
 def test_the_floor_is_the_larger_of_bytes_and_flops(dtype):
@@ -222,7 +267,7 @@ def test_the_effort_sets_the_rounds(monkeypatch):
     name = "device_times" if DEVICE.type == "cuda" else "host_times"
     measure()  # The ceilings use the same timer, once.
     monkeypatch.setattr(timers, name, spy := mock.Mock(wraps=getattr(timers, name)))
-    measurement = measure(Effort(rounds=5, warm_up_rounds=2))
+    measurement = measure(Effort(rounds=5, warm_up_rounds=2), bytes_moved=1 << 30)
     assert [call.args[-1] for call in spy.call_args_list] == [2, 5]
     assert len(derive.latency(measurement)) == 5
 

@@ -106,6 +106,8 @@ class _MetaAsCuda(TorchFunctionMode):
             real = self._within(op._backend_fns.get("cuda") or op._init_fn)
             with mock.patch.object(op, "_abstract_fn", real):
                 return func(*args, **kwargs)
+        if func is torch.addmm and "out" in kwargs:  # On meta tensors, torch 2.11 fails on a dtype.
+            return kwargs["out"]
         if func is Tensor.cuda:
             return args[0].to(_META)
         if func is Tensor.to:

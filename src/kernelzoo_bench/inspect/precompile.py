@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..case import Case, Draw, Function
+from ..measure.peer_choice import left_out
 from ..measure.rotating_buffers import RotatingBuffers
 from ..measure.workloads import why_not
 from ..workload import SetUp, Workload
@@ -27,7 +28,9 @@ def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None
         call = partial(_step, case.build(Draw(device)))
     with disassembling():
         call(case.ours)
-    for load in case.peers.values() if peers else ():
+    # What a tuning peer chose on a shared card would stay in its own cache.
+    skipped = {*left_out(case.peers), *(case.tuning if isinstance(case, Case) else ())}
+    for load in (load for name, load in case.peers.items() if peers and name not in skipped):
         try:
             call(load())
         except torch.OutOfMemoryError:

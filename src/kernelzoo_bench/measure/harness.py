@@ -1,6 +1,6 @@
 """Measure one case: judge every implementation, then time the right ones side by side."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..case import Case, Draw, Function, Outputs, Unavailable
+from ..case import Case, Draw, Function, Outputs, Repacked, Unavailable
 from ..schema.effort import Effort
 from ..schema.records import EAGER, OURS, CaseId, Measurement, Timing
 from ..workers.failures import summary
-from . import ceilings, timers
+from . import ceilings, peer_choice, timers
 from .accuracy import USUAL_SLACK, NoOracle, Oracle, WrongResult
 from .memory import peak_bytes
 from .rotating_buffers import RotatingBuffers, copies_for
 
-_HOST_ROUNDS = 11
+_HOST_ROUNDS = _LONE_ROUNDS = 11
+# About what an H200 does in 20 µs. Longer calls gain little from overlapping the kernel before.
+_SMALL_BYTES, _SMALL_FLOPS = 96 << 20, 2e10
 # A peer may round differently and still count. This only keeps out one that computes another thing.
 PEER_SLACK = 16
-_NATIVE = "Tensor.add_"
 # A loop holds no outputs, so it has room for more inputs. It needs them to outlast its own start.
 _LOOP_DEPTH = 12
 _SPARSE_DEPTH = 4
@@ -68,12 +69,19 @@ def measure(
         implementations[EAGER] = admit(case.reference, slack=slack, waits=EAGER in case.waiting)
 
     def admit_peer(name: str, function: Function) -> None:
+        if isinstance(function, Repacked):  # Now, so that no timer sees it.
+            for own in buffers.sets:
+                function.packed(own)
         implementations[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
 
-    absent = admit_peers(case.peers, admit_peer, device, without, announce)
+    absent = admit_peers(case.peers, admit_peer, device, without, announce, case.tuning)
 
     announce("the timers")
     latency, host, steady = _time(implementations, buffers, device, effort, looping)
+    lone = {}
+    if implementations[OURS].graph and is_small(case, inputs):
+        runs = {name: e.run for name, e in implementations.items() if e.graph and name != EAGER}
+        lone = timers.LoneGraphs(runs, buffers).times(min(effort.rounds, _LONE_ROUNDS))
     return Measurement(
         case_id,
         "ok",
@@ -84,6 +92,7 @@ def measure(
                 e.peak_bytes,
                 e.error,
                 looped=e.graph is None and implementations[OURS].graph is not None,
+                lone_seconds=short(lone.get(name, [])),
             )
             for name, e in implementations.items()
         },
@@ -91,7 +100,7 @@ def measure(
         bytes_moved=case.bytes_moved,
         flops=case.flops,
         floor_seconds=floor,
-        native_call_seconds=short(host.get(_NATIVE, [])),
+        native_call_seconds=short(host.get(timers.NATIVE, [])),
         steady=steady,
         wall_clock=looping,
         tokens=case.tokens,
@@ -124,6 +133,11 @@ def traffic(case: Case, inputs: Sequence[Any]) -> int:
     return case.bytes_moved or _held_bytes(inputs)
 
 
+def is_small(case: Case, inputs: Sequence[Any]) -> bool:
+    """By its size and not by its time, so that every run of a case has the same metrics."""
+    return traffic(case, inputs) <= _SMALL_BYTES and case.flops <= _SMALL_FLOPS
+
+
 def buffers_for(case: Case, inputs: Sequence[Any], device: torch.device) -> RotatingBuffers:
     looping = case.loop and device.type == "cuda"
     held, moved = _held_bytes(inputs), traffic(case, inputs)
@@ -144,9 +158,10 @@ def admit_peers(
     device: torch.device,
     without: Mapping[str, str] | None,
     announce: Callable[[str], None],
+    tuning: Collection[str] = (),
 ) -> dict[str, str]:
     """Load each peer and hand it to `admit`, which may raise. Return why the others are absent."""
-    absent = dict(without or {})
+    absent = peer_choice.left_out(loaders, tuning) | dict(without or {})
     for name, load in loaders.items():
         if name in (OURS, EAGER):
             raise ValueError(f"a peer is named {name!r}, which is reserved; rename it")
@@ -230,7 +245,7 @@ def _time(
         latency |= timers.loop_times(waiting, buffers, device, effort.rounds, brief=[EAGER])
     total, step = torch.ones(2, 4096, device=device)
     others = runs.keys() - {OURS}
-    runs[_NATIVE] = lambda *inputs: total.add_(step)
+    runs[timers.NATIVE] = lambda *inputs: total.add_(step)
     host = timers.host_times(runs, buffers, device, min(effort.rounds, _HOST_ROUNDS), brief=others)
     return latency, host, steady
 

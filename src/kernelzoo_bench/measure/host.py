@@ -14,7 +14,15 @@ from pathlib import Path
 from ..schema.errors import UserError
 from .card import cards
 
-_LIBRARIES = ("torch", "triton", "liger-kernel", "flashinfer-python", "transformers")
+_LIBRARIES = (
+    "torch",
+    "triton",
+    "liger-kernel",
+    "flashinfer-python",
+    "quack-kernels",
+    "sonic-moe",
+    "transformers",
+)
 _ASK_TORCH = """
 import json, torch
 count = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -13,7 +13,7 @@ from ..schema.pairs import Reading
 from ..schema.records import EAGER
 from ..workload import Workload
 from . import timers
-from .harness import buffers_for, traffic
+from .harness import buffers_for, is_small, traffic
 from .rotating_buffers import RotatingBuffers
 
 _REPLAYS = 2
@@ -24,12 +24,19 @@ _FLOPS_PER_BYTE = 700
 class Sampler:
     """Ours, or the eager baseline. The timers are those of `harness.measure`."""
 
-    def __init__(self, case: Case | Workload, device: torch.device, baseline: bool = False) -> None:
+    def __init__(
+        self,
+        case: Case | Workload,
+        device: torch.device,
+        baseline: bool = False,
+        lone: bool = False,
+    ) -> None:
         self.device = device
         self.graph: timers.Graph | None = None
         self.calls = 1
         """How many a replay of the graph makes."""
         self._set_up = ExitStack()
+        self._lone: timers.LoneGraphs | None = None
         function = case.reference if baseline else case.ours
         assert function
         if isinstance(case, Workload):
@@ -46,6 +53,8 @@ class Sampler:
         if device.type == "cuda" and not waits:
             self.graph, self.calls = timers.Graph(self._run, self._buffers), len(self._buffers.sets)
             self.read = partial(self._replays, self.graph)
+            if lone and isinstance(case, Case) and is_small(case, self._buffers.sets[0]):
+                self._lone = timers.LoneGraphs({"": self._run}, self._buffers)
         self.read()  # Uploads the graph, and warms what only a reading runs.
 
     def close(self) -> None:
@@ -54,7 +63,8 @@ class Sampler:
     def _replays(self, graph: timers.Graph) -> Reading:
         # The first starts on an idle GPU, which may also have to switch from another process.
         latency = fmean(timers.device_times({"": graph}, 1 + _REPLAYS)[""][1:])
-        return Reading(latency, self._once(timers.host_times))
+        lone = self._lone.times(1)[""][0] if self._lone else None
+        return Reading(latency, self._once(timers.host_times), lone_seconds=lone)
 
     def _loop(self) -> Reading:
         on_gpu = self.device.type == "cuda"

@@ -17,12 +17,16 @@ from .rotating_buffers import RotatingBuffers
 Samples = dict[str, list[float]]
 Timed = TypeVar("Timed")
 
+NATIVE = "Tensor.add_"
+
+_RESOLUTION_SECONDS = 1e-9
 _WARM_UP_SECONDS = (0.1, 2.0)  # At least, and at most.
 _STEADY_WITHIN = 0.01
 # Few enough that the launch queue never fills and makes the host wait for the GPU.
 _HOST_CALLS = 64
 _BRIEF_CALLS, _BRIEF_SECONDS = 8, 0.002
 _LOOP_SECONDS = 0.02
+_LONE_CALLS = 64
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
 
@@ -42,7 +46,9 @@ def synchronize(device: torch.device) -> None:
 class Graph:
     """One call on each of the rotating buffers' input sets, captured in a CUDA graph."""
 
-    def __init__(self, run: Callable[..., Outputs], buffers: RotatingBuffers) -> None:
+    def __init__(
+        self, run: Callable[..., Outputs], buffers: RotatingBuffers, most_calls: int | None = None
+    ) -> None:
         self._buffers = buffers
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -50,7 +56,7 @@ class Graph:
         try:
             # Holding every result gives each call fresh output buffers. A reused one would stay
             # in L2 and flatter this implementation against an in-place one.
-            self._outputs = [run(*inputs) for inputs in buffers.sets]
+            self._outputs = [run(*inputs) for inputs in buffers.sets[:most_calls]]
         finally:
             self._graph.capture_end()
 
@@ -89,6 +95,34 @@ def device_times(graphs: Mapping[str, Graph], rounds: int) -> Samples:
     queued = [(name, graph.enqueue()) for name, graph in in_turn(graphs, rounds)]
     torch.cuda.synchronize()
     return {name: [read() for owner, read in queued if owner == name] for name in graphs}
+
+
+class LoneGraphs:
+    """Calls as a model makes them: each behind an ordinary kernel, which it cannot overlap."""
+
+    def __init__(
+        self, runs: Mapping[str, Callable[..., Outputs]], buffers: RotatingBuffers
+    ) -> None:
+        self._operands = total, step = torch.ones(2, 4096, device="cuda").unbind()
+        total.add_(step)
+
+        def behind(run: Callable[..., Outputs], *inputs: object) -> Outputs:
+            total.add_(step)
+            return run(*inputs)
+
+        self._graphs = {
+            name: Graph(partial(behind, run), buffers, _LONE_CALLS)
+            for name, run in {**runs, NATIVE: lambda *inputs: ()}.items()
+        }
+
+    def times(self, rounds: int) -> Samples:
+        """Return what each call adds to the ordinary kernel's time, after a round of warm-up."""
+        samples = device_times(self._graphs, 1 + rounds)
+        alone = median(samples.pop(NATIVE)[1:])
+        return {
+            name: [max(seconds - alone, _RESOLUTION_SECONDS) for seconds in own[1:]]
+            for name, own in samples.items()
+        }
 
 
 def host_times(

@@ -43,6 +43,8 @@ def progress(measurement: Measurement) -> str:
         f"{_text(derive.latency(measurement), 'seconds')} µs",
         speedup and f"{speedup} {rival}",
     ]
+    if lone := _text(derive.lone_latency(measurement), "seconds"):
+        parts.append(f"lone {lone} µs")
     parts += [f"peak {size(measurement.timings[OURS].peak_bytes)}", measurement.caveat]
     return ", ".join(filter(None, parts))
 

@@ -16,8 +16,9 @@ def is_sound(measurement: Measurement) -> bool:
     if EAGER in timings and timings[EAGER].host_seconds:
         hosts.append(timings[EAGER].host_seconds)
     latencies = [timing.latency_seconds for timing in timings.values()]
-    paired = all(len({*map(len, own)}) == 1 for own in (hosts, latencies))
-    times = chain(*hosts, *latencies, filter(None, [measurement.floor_seconds]))
+    lone = [lone_latency(measurement), *filter(None, (t.lone_seconds for t in timings.values()))]
+    paired = all(len({*map(len, own)}) == 1 for own in (hosts, latencies, lone))
+    times = chain(*hosts, *latencies, *lone, filter(None, [measurement.floor_seconds]))
     counts = (measurement.bytes_moved, measurement.flops, measurement.tokens)
     sizes = chain(counts, (timing.peak_bytes for timing in timings.values()))
     plausible = all(1e-30 < own < 1e30 for own in times) and all(0 <= own < 1e30 for own in sizes)
@@ -26,6 +27,17 @@ def is_sound(measurement: Measurement) -> bool:
 
 def latency(measurement: Measurement) -> list[float]:
     return measurement.timings[OURS].latency_seconds
+
+
+def lone_latency(measurement: Measurement) -> list[float]:
+    return measurement.timings[OURS].lone_seconds
+
+
+def lone_speedup_vs_peer(measurement: Measurement) -> list[float]:
+    """The peer is the one that is fastest by this measure."""
+    others = filter(None, (measurement.timings[peer].lone_seconds for peer in peers(measurement)))
+    fastest = min(others, key=median, default=None)
+    return _ratios(fastest, lone_latency(measurement)) if fastest else []
 
 
 def token_rate(measurement: Measurement) -> list[float]:

@@ -12,6 +12,8 @@ class Reading:
     """None where the latency includes the host's time."""
     baseline_seconds: float | None = None
     """Eager PyTorch's latency in the same turn, where it was asked for."""
+    lone_seconds: float | None = None
+    """The latency behind an ordinary kernel, which only small cases have."""
 
 
 @dataclass(frozen=True)

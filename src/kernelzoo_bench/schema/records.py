@@ -39,6 +39,8 @@ class Timing:
     """The largest relative L2 error among the outputs, against the exact reference."""
     looped: bool = False
     """Whether it waits for the GPU, and so has wall-clock latencies among device times."""
+    lone_seconds: list[float] = field(default_factory=list)
+    """The latency behind an ordinary kernel, which only small cases have."""
 
 
 @dataclass(frozen=True)

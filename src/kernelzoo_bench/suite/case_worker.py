@@ -13,7 +13,7 @@ import torch
 
 from ..case import Case, Unavailable
 from ..inspect.precompile import precompile
-from ..measure import harness, process, workloads
+from ..measure import harness, peer_choice, process, workloads
 from ..measure.waiting import waited_samples
 from ..schema.effort import Effort
 from ..schema.errors import UserError
@@ -36,6 +36,7 @@ class CaseWorker:
     """A case that raises costs only itself. The process goes on while its GPU is `usable`."""
 
     def __init__(self, benchmark_dir: Path, package: str, build: str | None) -> None:
+        peer_choice.choice()  # A bad value is refused once, and not by every case.
         self._provenance = Provenance.inherited()
         if self._provenance:
             self._provenance.enforce()

@@ -9,7 +9,7 @@ from typing import Any
 
 from asv.console import log
 
-from ...measure import host
+from ...measure import host, peer_choice
 from ...schema.records import CaseId
 from ...suite.precompiling import precompile_cases, precompile_job, workers_for
 from ...suite.runner import CaseRunner
@@ -17,7 +17,7 @@ from ..progress import Progress
 
 _NOTES = "compiled.txt"
 _MOST_NOTES = 20_000
-_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", peer_choice.VARIABLE)
 
 
 def compile_missing(

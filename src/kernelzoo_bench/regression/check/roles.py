@@ -121,7 +121,7 @@ class Timer(_OnDevice):
 
     def prepare(self, case_id: CaseId, with_baseline: bool) -> None:
         case = self._case(case_id)
-        self._samplers = [Sampler(case, self._device)]
+        self._samplers = [Sampler(case, self._device, lone=True)]
         # Two workloads would not fit.
         if with_baseline and isinstance(case, Case) and case.reference:
             self._samplers.append(Sampler(case, self._device, baseline=True))
