@@ -34,8 +34,13 @@ class Norm:
         assert_same_bits(self.runner()(view, *others), self.runner()(*inputs))
         assert_same_bits((whole[:, :5120], whole[:, 10240:]), (before[:, :5120], before[:, 10240:]))
 
+    @pytest.mark.parametrize("width", [8200, 18432])
+    def test_each_program_takes_several_wide_rows(self, backend, width):
+        rows = 700 if backend.name == "cuda" else 5
+        self.assert_right(self.arguments(backend.draw(), (rows,), width, torch.float16))
+
     def test_fp32_weight_with_half_inputs(self, backend):
-        for width in (96, 40003):
+        for width in (96, 12288, 40003):
             inputs = self.arguments(backend.draw(), (5,), width, torch.float16)
             at = len(self.names) - 1
             inputs[at] = inputs[at].detach().float().requires_grad_(self.output_grads > 0)

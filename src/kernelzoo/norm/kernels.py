@@ -108,6 +108,20 @@ def rms_norm_fwd(
         tl.store(tile_pointers(normed_ptr, row, WIDTH, column, ALIGN), normed * scale, mask)
 
 
+@triton.jit
+def _gradients(
+    x, grad, scale, inverse_rms, dot, x_ptr, weight_ptr, WIDTH: tl.constexpr, OFFSET: tl.constexpr
+):
+    """Return x's gradient, and the values that the weight multiplied."""
+    along = dot * inverse_rms * (1.0 / WIDTH)
+    normed = x * inverse_rms
+    grad_x = (grad.to(dot.dtype) * scale - normed * along) * inverse_rms
+    if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32 and normed.dtype == tl.float32:
+        # The weight multiplied the rounded values, and its gradient is fine enough to show it.
+        normed = _round_like(normed, x_ptr)
+    return grad_x, normed
+
+
 @triton.jit(do_not_specialize=["rows", "grad_normed_stride", "grad_summed_stride", "x_stride"])
 def rms_norm_bwd(
     grad_normed_ptr,
@@ -167,21 +181,98 @@ def rms_norm_bwd(
         if ROWS > 1:
             # With eps 0, a row past the end would put 0 * inf into the weight's gradient.
             inverse_rms = tl.where(row < rows, inverse_rms, 0.0)
-        along = dot * inverse_rms * (1.0 / WIDTH)
-        normed = x * inverse_rms
-        grad_x = (grad.to(SUMS) * scale - normed * along) * inverse_rms
+        grad_x, normed = _gradients(
+            x, grad, scale, inverse_rms, dot, x_ptr, weight_ptr, WIDTH, OFFSET
+        )
         if grad_summed_ptr is not None:
             grad_x += grad_summed
         tl.store(tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x.to(tl.float32), mask)
-        if OFFSET == 0 and weight_ptr.dtype.element_ty == tl.float32 and normed.dtype == tl.float32:
-            # The weight multiplied the rounded values, and its gradient is fine enough to show it.
-            normed = _round_like(normed, x_ptr)
         grad_weight += grad * normed
     if partials_ptr is not None:
         if ROWS > 1:
             grad_weight = tl.sum(grad_weight, 0)
         column = column_indices(tl.program_id(0) % BLOCKS, WIDTH, ALIGN, 1, BLOCK)
         tl.store(partials_ptr + part.to(tl.int64) * WIDTH + column, grad_weight, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "grad_normed_stride", "grad_summed_stride", "x_stride"])
+def rms_norm_bwd_wide(
+    grad_normed_ptr,
+    grad_summed_ptr,
+    x_ptr,
+    weight_ptr,
+    grad_x_ptr,
+    partials_ptr,
+    rows,
+    grad_normed_stride,
+    grad_summed_stride,
+    x_stride,
+    eps,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OFFSET: tl.constexpr,
+    SUMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """As `rms_norm_bwd`, where registers hold the weight's gradient but not a row beside it.
+
+    A program reads each of its rows twice, a block at a time. The second read hits in L1 or L2.
+    """
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    part, parts = tl.program_id(0), tl.num_programs(0)
+    gdc_wait(PDL)
+    grad_weight = (tl.zeros((BLOCK,), SUMS),) * BLOCKS
+    for index in range(part, rows, parts):
+        row = row_indices(index, 1)
+        if PDL:  # Memory then stays busy while this row is worked on.
+            later = row + parts
+            prefetch_rows(x_ptr + later * x_stride, 0, later < rows, WIDTH)
+            prefetch_rows(grad_normed_ptr + later * grad_normed_stride, 0, later < rows, WIDTH)
+            if grad_summed_ptr is not None:
+                prefetch_rows(grad_summed_ptr + row * grad_summed_stride, 0, 1, WIDTH)
+        squares, products = tl.zeros((BLOCK,), SUMS), tl.zeros((BLOCK,), SUMS)
+        for block in tl.static_range(BLOCKS):
+            column = column_indices(block, WIDTH, ALIGN, 1, BLOCK)
+            x = load_tile(x_ptr, row, x_stride, column, column < WIDTH, ALIGN)
+            grad = load_tile(
+                grad_normed_ptr, row, grad_normed_stride, column, column < WIDTH, ALIGN
+            )
+            squares += x * x
+            products += grad * _load_scale(weight_ptr, column, WIDTH, OFFSET) * x
+        sum_squares, dot = tl.split(tl.sum(tl.join(squares, products), 0))
+        inverse_rms = _inverse_rms(sum_squares, eps, WIDTH)
+        totals = ()  # type: tuple[tl.tensor, ...]
+        for block in tl.static_range(BLOCKS):
+            column = column_indices(block, WIDTH, ALIGN, 1, BLOCK)
+            mask = column < WIDTH
+            x = _reload(x_ptr, row, x_stride, column, mask, ALIGN)
+            grad = _reload(grad_normed_ptr, row, grad_normed_stride, column, mask, ALIGN)
+            scale = _reload(weight_ptr, row, 0, column, mask, ALIGN)
+            if OFFSET != 0:
+                scale += OFFSET
+            grad_x, normed = _gradients(
+                x, grad, scale, inverse_rms, dot, x_ptr, weight_ptr, WIDTH, OFFSET
+            )
+            if grad_summed_ptr is not None:
+                grad_x += load_tile(grad_summed_ptr, row, grad_summed_stride, column, mask, ALIGN)
+            tl.store(
+                tile_pointers(grad_x_ptr, row, WIDTH, column, ALIGN), grad_x.to(tl.float32), mask
+            )
+            totals += (grad_weight[block] + grad * normed,)
+        grad_weight = totals
+    if partials_ptr is not None:
+        for block in tl.static_range(BLOCKS):
+            column = column_indices(block, WIDTH, ALIGN, 1, BLOCK)
+            place = partials_ptr + part.to(tl.int64) * WIDTH + column
+            tl.store(place, grad_weight[block], column < WIDTH)
+
+
+@triton.jit
+def _reload(ptr, row, stride, column, mask, ALIGN: tl.constexpr):
+    """Its hint also keeps the compiler from holding the first load's values in registers."""
+    pointers = tile_pointers(ptr, row, stride, column, ALIGN)
+    return tl.load(pointers, mask, 0.0, cache_modifier=".ca").to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["parts"])

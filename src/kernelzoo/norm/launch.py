@@ -5,6 +5,7 @@ Each function takes example tensors and returns a function for all calls like th
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -70,20 +71,18 @@ def backward(
         "x_stride": layout.dense_row_stride(x),
     }
     shared = _constants(width, strides, offset, fp64)
-    main = Launch(
-        kernels.rms_norm_bwd,
-        (parts * tile.blocks(width),),
-        device,
-        warps=tile.warps,
-        rows=rows,
-        eps=eps,
-        ROWS=tile.rows,
-        BLOCK=tile.block,
-        STAGES=tile.stages,
-        **strides,
-        **shared,
-    ).run
-    row_sums = _row_sums(device, x, grad_normed, shared) if width > tile.block else None
+    arguments: dict[str, Any] = {"warps": tile.warps, "rows": rows, "eps": eps, "BLOCK": tile.block}
+    arguments |= strides | shared
+    row_sums = None
+    if tile.whole_rows:
+        main = Launch(kernels.rms_norm_bwd_wide, (parts,), device, **arguments).run
+    else:
+        grid, tiling = (parts * tile.blocks(width),), {"ROWS": tile.rows, "STAGES": tile.stages}
+        if width > tile.block:
+            row_sums = _row_sums(device, x, grad_normed, shared)
+        else:
+            arguments["sums_ptr"] = None
+        main = Launch(kernels.rms_norm_bwd, grid, device, **tiling, **arguments).run
     total = tiles.weight_grad(parts)
     sum_partials = Launch(
         kernels.rms_norm_bwd_weight,
@@ -102,8 +101,8 @@ def backward(
     ) -> tuple[Tensor, Tensor | None]:
         grad_x = new_grad_x(x)
         partials = x.new_empty((parts, width), dtype=torch.float32) if weight_grad else None
-        sums = None if row_sums is None else row_sums(x, grad_normed, weight)
-        main(grad_normed, grad_summed, x, weight, grad_x, partials, sums)
+        sums = () if row_sums is None else (row_sums(x, grad_normed, weight),)
+        main(grad_normed, grad_summed, x, weight, grad_x, partials, *sums)
         if partials is None:
             return grad_x, None
         grad_weight = new_grad_weight(weight)
@@ -137,7 +136,7 @@ def _forward_launch(
         device,
         warps=tile.warps,
         rows=rows,
-        prefetched_rows=tiles.prefetched_rows(rows, row_bytes),
+        prefetched_rows=tiles.prefetched_rows(rows, width, row_bytes),
         eps=eps,
         IN_PLACE=in_place,
         STREAM=stream,

@@ -8,6 +8,8 @@ from ..runtime.sizes import ceil_div, power_of_two
 # The widest row that one program holds in registers; wider rows are cut into blocks.
 _WIDEST_FORWARD = 32768
 _WIDEST_BACKWARD = 8192
+# The widest row whose share of the weight's gradient one program holds, if it reads the row twice.
+_WIDEST_REREAD = 24576
 WIDE_BLOCK = 4096
 WIDE_WARPS = 8
 
@@ -15,6 +17,8 @@ WIDE_WARPS = 8
 _PREFETCH_BYTES = 4 << 20
 # Beyond this, most programs start long after the wait, and the prefetch has to keep moving.
 _STREAMING_BYTES = 48 << 20
+# How far ahead it then keeps, unless rows are so wide that all of those are being read already.
+_AHEAD_BYTES, _AHEAD_WIDTH = 2 << 20, 8192
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Tile:
     block: int
     warps: int
     stages: int = 1
+    whole_rows: bool = False
+    """Whether one program takes all the blocks of a row, in turn."""
 
     def blocks(self, width: int) -> int:
         return ceil_div(width, self.block)
@@ -43,7 +49,7 @@ def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> 
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
     if block > 1024 and stream:
-        return Tile(1, block, _clamp(block // 512, 4, 32))
+        return Tile(1, block, _clamp(block // 256, 4, 32))
     if block > 1024:
         # Fewer, fuller threads let more rows be in flight on each SM.
         return Tile(1, block, _clamp(block // 1024, 4, 32))
@@ -57,9 +63,10 @@ def streams(rows: int, row_bytes: int) -> bool:
     return rows * row_bytes > _STREAMING_BYTES
 
 
-def prefetched_rows(rows: int, row_bytes: int) -> int:
+def prefetched_rows(rows: int, width: int, row_bytes: int) -> int:
     """Return how many of the first rows the forward pass asks for before it waits."""
-    return min(rows, _PREFETCH_BYTES // row_bytes)
+    near = streams(rows, row_bytes) and width <= _AHEAD_WIDTH
+    return min(rows, (_AHEAD_BYTES if near else _PREFETCH_BYTES) // row_bytes)
 
 
 def backward(
@@ -70,6 +77,9 @@ def backward(
     `column_bytes` is what one column of one row takes in all the inputs together.
     """
     wide = width > _WIDEST_BACKWARD // (2 if fp64 else 1)
+    if wide and width <= _WIDEST_REREAD and width % 8 == 0 and not fp64:
+        tile = Tile(1, 8192, warps=32 if width <= 16384 else 16, whole_rows=True)
+        return tile, min(rows, device.sm_count)
     block = WIDE_BLOCK if wide else power_of_two(width)
     # Without vector loads, every element needs its own address in registers.
     per_warp = 512 if width % 4 == 0 else 256
