@@ -11,6 +11,7 @@ from textwrap import dedent
 from kernelzoo_bench.store.journal import SUFFIX, Journal
 
 CONFIG = json.loads((Path(__file__).parents[1] / "asv.conf.json").read_text()) | {"project": "toy"}
+CONFIG.pop("check", None)
 
 # No torch, so that a whole asv command takes a second or two.
 PLAIN_BENCHMARKS = """

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -41,6 +41,8 @@ def _inspect(cubin, has_wgmma):
 
 
 def _plain(argument):
+    if is_dataclass(argument):  # The caller, which may be interpreting, must not import Gluon.
+        return repr(argument)
     return argument.data_ptr() if hasattr(argument, "data_ptr") else argument
 
 

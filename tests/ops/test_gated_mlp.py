@@ -44,6 +44,8 @@ LARGE_SHAPES = [
     (129, 136, 2120),
     (6529, 1096, 1000),
     (2900, 1608, 4040),
+    # Pairs of CTAs in all but the backward projection, the last of them with no rows of its own.
+    (8300, 760, 2296),
 ]
 
 
@@ -127,6 +129,15 @@ class TestGatedMlp(DifferentiablePromises):
                 mlp_arguments(backend.draw(), (rows,), *sizes, torch.float16)
             )
 
+    @pytest.mark.parametrize("shape", [(65, 8, 8), (300, 136, 200), (1100, 72, 72)], ids=str)
+    def test_many_tokens_without_gluon(self, backend, shape, monkeypatch):
+        monkeypatch.setattr("kernelzoo.mlp.launch.specialized", lambda *arguments: None)
+        monkeypatch.setattr(tiles, "large_projection", lambda *sizes: tiles.LARGE)
+        rows, *sizes = shape
+        inputs = mlp_arguments(backend.draw(), (rows,), *sizes, torch.float16)
+        inputs[2] = torch.cat((inputs[2], inputs[2]), 1).detach()[:, : sizes[0]].requires_grad_()
+        self.assert_right_with_and_without_grad(inputs)
+
     @pytest.mark.parametrize("layout", LAYOUTS)
     @pytest.mark.parametrize("width", [111, 96], ids=["unfused", "fused"])
     def test_inference_in_chunks(self, backend, layout, width, monkeypatch):
@@ -136,7 +147,7 @@ class TestGatedMlp(DifferentiablePromises):
 
     @pytest.mark.gpu
     @pytest.mark.parametrize(
-        "shape", [(8192, 768, 3072), (9001, 264, 2568), (30000, 72, 16392)], ids=str
+        "shape", [(16384, 768, 3072), (20001, 264, 2568), (30000, 72, 16392)], ids=str
     )
     @pytest.mark.parametrize("element", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
     def test_long_inputs_without_grad(self, whole_card, shape, element):
@@ -197,8 +208,8 @@ class TestGatedMlp(DifferentiablePromises):
     @pytest.mark.gpu
     def test_chunks_never_overtake_each_other(self, cuda):
         """Each chunk overwrites the hidden values that the GEMM before it reads."""
-        *tensors, _ = mlp_arguments(cuda.draw(), (8192,), 768, 3072, torch.bfloat16, grad=False)
-        sizes = tiles.chunks(device.describe(cuda.device), 8192, 3072)
+        *tensors, _ = mlp_arguments(cuda.draw(), (16384,), 768, 3072, torch.bfloat16, grad=False)
+        sizes = tiles.chunks(device.describe(cuda.device), 16384, 3072)
         expected = torch.cat([kz.gated_mlp(x, *tensors[1:]) for x in tensors[0].split(sizes)])
         kz.gated_mlp(*tensors)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -359,6 +370,7 @@ class TestGatedMlp(DifferentiablePromises):
             "gelu_tanh",
             "projection_fwd_tma",
         ),
+        (90, [(8192, 768, 3072)], torch.bfloat16, "gelu_tanh", "input_gradient_tma"),
         (90, [(2900, 1608, 4040)], torch.float16, "gelu", "projection_bwd_tma"),
     ],
 )

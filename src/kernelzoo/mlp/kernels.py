@@ -1,14 +1,21 @@
 """Plain Triton kernels of the gated MLP, for every supported GPU.
 
-The two GEMMs are for few tokens. Their sizes and strides are multiples of 8. With PREFETCH, a
-program prefetches its weights into L2 while the kernel before it is still running.
+The GEMMs' sizes and strides are multiples of 8. With PREFETCH, a program prefetches its weights
+into L2 while the kernel before it is still running.
 """
 
 import triton
 import triton.language as tl
 
 from ..runtime.pdl import gdc_wait, prefetch_rows
-from ..runtime.rows import column_indices, load_k_step, row_indices, tile_mask, tile_pointers
+from ..runtime.rows import (
+    column_indices,
+    grouped_order,
+    load_k_step,
+    row_indices,
+    tile_mask,
+    tile_pointers,
+)
 from .activations import gated, gated_gradients, widen
 
 
@@ -98,6 +105,19 @@ def _operand(ptr, stride, index, count, BLOCK_K: tl.constexpr, SPLIT_K: tl.const
     return tile_pointers(ptr, index, stride, k, 8), k, index < count
 
 
+@triton.jit
+def _store_projections(
+    gate, up, hidden_ptr, gate_ptr, up_ptr, place, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr
+):
+    """Round them as linear layers would, and store the hidden values, and both if they are kept."""
+    row, column, mask = place
+    gate, up = gate.to(hidden_ptr.dtype.element_ty), up.to(hidden_ptr.dtype.element_ty)
+    tl.store(hidden_ptr + row * WIDTH + column, gated(widen(gate), up, ACTIVATION), mask)
+    if gate_ptr is not None:  # The two halves of one buffer.
+        tl.store(gate_ptr + row * (2 * WIDTH) + column, gate, mask)
+        tl.store(up_ptr + row * (2 * WIDTH) + column, up, mask)
+
+
 @triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
 def gated_projection_fwd(
     x_ptr,
@@ -121,7 +141,7 @@ def gated_projection_fwd(
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Both projections, rounded as linear layers would round them, and the activation.
+    """For few tokens: both projections, and the activation.
 
     A program takes any number of COLUMNS, in a tile of BLOCK.
     """
@@ -141,13 +161,58 @@ def gated_projection_fwd(
         x = load_k_step(xs, start, K, BLOCK_K)
         gate = tl.dot(x, load_k_step(gate_weights, start, K, BLOCK_K).T, gate)
         up = tl.dot(x, load_k_step(up_weights, start, K, BLOCK_K).T, up)
-    gate, up = gate.to(hidden_ptr.dtype.element_ty), up.to(hidden_ptr.dtype.element_ty)
     row, column = row[:, None], column[None, :]
-    mask = (row < rows) & (column < end)
-    tl.store(hidden_ptr + row * WIDTH + column, gated(widen(gate), up, ACTIVATION), mask)
-    if gate_ptr is not None:  # The two halves of one buffer.
-        tl.store(gate_ptr + row * (2 * WIDTH) + column, gate, mask)
-        tl.store(up_ptr + row * (2 * WIDTH) + column, up, mask)
+    place = row, column, (row < rows) & (column < end)
+    _store_projections(gate, up, hidden_ptr, gate_ptr, up_ptr, place, ACTIVATION, WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "x_stride", "gate_stride", "up_stride"])
+def gated_projection_fwd_tiled(
+    x_ptr,
+    gate_weight_ptr,
+    up_weight_ptr,
+    hidden_ptr,
+    gate_ptr,
+    up_ptr,
+    rows,
+    x_stride,
+    gate_stride,
+    up_stride,
+    ACTIVATION: tl.constexpr,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """The same for many tokens, as one GEMM of twice the width.
+
+    Two programs fit on an SM, so that one can multiply while the other is in its epilogue.
+    """
+    down, across = grouped_order(
+        tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(WIDTH, COLUMNS), GROUP_M
+    )
+    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    both, k = tl.arange(0, 2 * COLUMNS)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    first_column = across.to(tl.int64) * COLUMNS
+    # Past the end they repeat the last, which saves a mask in the loop.
+    channel = tl.minimum(first_column + both % COLUMNS, WIDTH - 1)
+    xs = tile_pointers(x_ptr, tl.minimum(row, rows - 1), x_stride, k, 8), k, k >= 0
+    gate_rows = tile_pointers(gate_weight_ptr, channel, gate_stride, 0, 8)
+    up_rows = tile_pointers(up_weight_ptr, channel, up_stride, 0, 8)
+    weights = tl.where(both < COLUMNS, gate_rows, up_rows) + k, k, k >= 0
+    acc = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+    gdc_wait(PDL)
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        x = load_k_step(xs, start, K, BLOCK_K)
+        acc = tl.dot(x, load_k_step(weights, start, K, BLOCK_K).T, acc)
+    gate, up = acc.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+    column = first_column + tl.arange(0, COLUMNS)[None, :]
+    place = row, column, (row < rows) & (column < WIDTH)
+    _store_projections(gate, up, hidden_ptr, gate_ptr, up_ptr, place, ACTIVATION, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows", "weight_stride"])

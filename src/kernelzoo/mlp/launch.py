@@ -5,6 +5,7 @@ that one. For a GEMM it returns None where cuBLAS is to run instead.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,23 +66,23 @@ def projection(
     x_stride, gate_stride, up_stride = strides
     width, k = gate_weight.shape
     rows = layout.row_count(x)
-    if rows > tiles.DECODE_ROWS:
-        own = specialized(device, __package__)
-        return own.projection(device, x, gate_weight, up_weight, name, keep) if own else None
-    tile = tiles.projection(device, rows, k, width)
-    return _decode(
-        kernels.gated_projection_fwd,
-        device,
-        tile,
-        x,
-        width,
-        x_stride=x_stride,
-        gate_stride=gate_stride,
-        up_stride=up_stride,
-        ACTIVATION=name,
-        BLOCK=power_of_two(tile.columns),
-        **({} if keep else {"gate_ptr": None, "up_ptr": None}),
-    )
+    arguments: dict[str, Any] = {
+        "x_stride": x_stride,
+        "gate_stride": gate_stride,
+        "up_stride": up_stride,
+    }
+    arguments |= {"ACTIVATION": name} | ({} if keep else {"gate_ptr": None, "up_ptr": None})
+    if rows <= tiles.DECODE_ROWS:
+        tile = tiles.projection(device, rows, k, width)
+        arguments |= {"BLOCK": power_of_two(tile.columns), "PREFETCH": tile.prefetch}
+        return _gemm(kernels.gated_projection_fwd, device, tile, x, width, **arguments)
+    if own := specialized(device, __package__):
+        fill: Fill | None = own.projection(device, x, gate_weight, up_weight, name, keep)
+        return fill
+    if not (large := tiles.large_projection(device, rows, k, width)):
+        return None
+    kernel = kernels.gated_projection_fwd_tiled
+    return _gemm(kernel, device, large, x, width, GROUP_M=tiles.GROUP_M, **arguments)
 
 
 def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
@@ -89,12 +90,14 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
     if not (strides := _operand_strides(hidden, weight)):
         return None
     width, k = weight.shape
+    if layout.row_count(hidden) > tiles.DECODE_DOWN_ROWS:
+        own = specialized(device, __package__)
+        return own.down(device, hidden, weight) if own else None
     if not (tile := tiles.down(device, layout.row_count(hidden), k, width)):
         return None
     kernel = kernels.down_projection_fwd
-    return _decode(
-        kernel, device, tile, hidden, width, weight_stride=strides[1], SPLIT_K=tile.split_k
-    )
+    arguments = {"weight_stride": strides[1], "SPLIT_K": tile.split_k, "PREFETCH": tile.prefetch}
+    return _gemm(kernel, device, tile, hidden, width, **arguments)
 
 
 def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
@@ -103,6 +106,16 @@ def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str)
         return None
     own = specialized(device, __package__)
     return own.projection_backward(device, grad, weight, name) if own else None
+
+
+def input_gradient(
+    device: Device, grad_gate: Tensor, gate_weight: Tensor, up_weight: Tensor
+) -> Fill | None:
+    """Takes the gradients of the two projections, their weights and the dense output."""
+    if len(grad_gate) <= tiles.DECODE_ROWS or not _operand_strides(gate_weight, up_weight):
+        return None
+    own = specialized(device, __package__)
+    return own.input_gradient(device, grad_gate, gate_weight, up_weight) if own else None
 
 
 def _operand_strides(*operands: Tensor) -> list[int] | None:
@@ -118,8 +131,8 @@ def _operand_strides(*operands: Tensor) -> list[int] | None:
     return strides if readable and len(operands[-1]) % 8 == 0 else None
 
 
-def _decode(
-    kernel: object, device: Device, tile: tiles.Decode, x: Tensor, width: int, **arguments: object
+def _gemm(
+    kernel: object, device: Device, tile: tiles.Gemm, x: Tensor, width: int, **arguments: object
 ) -> Fill:
     k = x.shape[-1]
     rows = layout.row_count(x)
@@ -135,6 +148,5 @@ def _decode(
         COLUMNS=tile.columns,
         BLOCK_K=tile.block_k,
         STAGES=tile.stages,
-        PREFETCH=tile.prefetch,
         **arguments,
     ).run

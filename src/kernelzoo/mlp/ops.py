@@ -86,6 +86,17 @@ def _projected_gradient(
     return lambda grad, down_weight, projected: plan(grad, down_weight, projected.contiguous())
 
 
+@Planned
+def _input_gradient(tensors: tuple[Tensor, ...]) -> Callable[..., None]:
+    grad, gate_weight, up_weight, out = tensors
+    checks.float_tensors(grad=grad, gate_weight=gate_weight, up_weight=up_weight, x=out)
+    for name, weight in (("gate_weight", gate_weight), ("up_weight", up_weight)):
+        checks.dtype(name, weight, grad.dtype, "like the gradient")
+        checks.shape(name, weight, (grad.shape[1] // 2, out.shape[-1]), "as in the forward pass")
+    checks.shape("grad", grad, (row_count(out), grad.shape[1]), "a row for each of x's")
+    return routes.input_gradient(describe(grad.device), len(grad), gate_weight, up_weight)
+
+
 def _fake(*arguments: Any) -> routes.Forward:
     x, gate_weight, _, down_weight, _, keep_hidden, keep_projected = arguments
     rows, width = row_count(x), gate_weight.shape[0]
@@ -187,7 +198,7 @@ def _backward(
     """Return the gradients of x and of the stacked gate and up weights."""
     grad, x, gate_weight, up_weight, down_weight, projected = tensors
     grad = _projected_gradient.run((grad, down_weight, projected), activation, overwrite)
-    return (
-        routes.input_gradient(grad, x, gate_weight, up_weight) if for_x else None,
-        routes.weight_gradient(grad, x) if for_weights else None,
-    )
+    grad_x = x.new_empty(x.shape) if for_x else None
+    if grad_x is not None:
+        _input_gradient.run((grad, gate_weight, up_weight, grad_x))
+    return grad_x, routes.weight_gradient(grad, x) if for_weights else None

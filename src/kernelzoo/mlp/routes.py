@@ -128,16 +128,24 @@ def projected_gradient(
 
 
 def input_gradient(
-    grad_projected: Tensor, x: Tensor, gate_weight: Tensor, up_weight: Tensor
-) -> Tensor:
-    grad_gate, grad_up = _halves(grad_projected)
-    grad_x = x.new_empty(x.shape)
-    total = gemm(grad_gate, gate_weight, as_matrix(grad_x))
-    if x.dtype == torch.float32:  # One long sum would double the error that fp32 can show.
-        total.add_(gemm(grad_up, up_weight))
-    else:
-        total.addmm_(grad_up, compact(up_weight))
-    return grad_x
+    device: Device | None, rows: int, gate_weight: Tensor, up_weight: Tensor
+) -> Fill:
+    """Takes the gradient of `projected`, the two weights and the dense output."""
+    half = _halves(_example(gate_weight, rows, 2 * len(gate_weight)))[0]
+    fused = device and launch.input_gradient(device, half, gate_weight, up_weight)
+
+    def run(grad_projected: Tensor, gate_weight: Tensor, up_weight: Tensor, out: Tensor) -> None:
+        grad_gate, grad_up = _halves(grad_projected)
+        if fused and _aligned(grad_projected, gate_weight, up_weight):
+            fused(grad_gate, grad_up, gate_weight, up_weight, out)
+            return
+        total = gemm(grad_gate, gate_weight, as_matrix(out))
+        if out.dtype == torch.float32:  # One long sum would double the error that fp32 can show.
+            total.add_(gemm(grad_up, up_weight))
+        else:
+            total.addmm_(grad_up, compact(up_weight))
+
+    return run
 
 
 def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:

@@ -10,13 +10,15 @@ from ..runtime.device import Device
 from ..runtime.sizes import ceil_div, power_of_two
 
 DECODE_ROWS = 64
+DECODE_DOWN_ROWS = 128
+GROUP_M = 8
 # The height of a large GEMM's tile, ours or cuBLAS's.
 _TILE_ROWS = 128
 # Weights up to this size are prefetched into L2 during the kernel before. More is slower.
 _PREFETCH_BYTES = 12 << 20
 # From this many hidden values on, inference goes in chunks of tokens to save memory. Each chunk
 # adds about 10 microseconds of kernel start and drain, so there are only two until they are large.
-_SPLIT_VALUES = 20 << 20
+_SPLIT_VALUES = 48 << 20
 _CHUNK_VALUES = 64 << 20
 
 
@@ -28,12 +30,12 @@ class Elementwise:
 
 
 @dataclass(frozen=True)
-class Decode:
-    """A tile for few tokens, where fetching the weights is all that takes time."""
+class Gemm:
+    """A tile of the plain kernels. On few tokens, fetching the weights is all that takes time."""
 
     rows: int
     columns: int
-    """Any number for the gate and up projections, and a power of two for the down projection."""
+    """Any number for the gate and up projections of few tokens, and otherwise a power of two."""
     block_k: int
     stages: int
     split_k: int = 1
@@ -42,6 +44,9 @@ class Decode:
 
     def programs(self, rows: int, width: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(width, self.columns)
+
+
+LARGE = Gemm(128, 64, 64, stages=3, warps=8)
 
 
 def elementwise(width: int, item_bytes: int) -> Elementwise:
@@ -62,12 +67,12 @@ def chunks(device: Device, rows: int, width: int) -> list[int]:
     return [size] * full + [rows - size * full]
 
 
-def projection(device: Device, rows: int, k: int, width: int) -> Decode:
+def projection(device: Device, rows: int, k: int, width: int) -> Gemm:
     """The gate and up projections with the activation, for up to `DECODE_ROWS` tokens."""
     return _fitted(device, _decode_projection(device, rows, k, width), k, width, weights=2)
 
 
-def _decode_projection(device: Device, rows: int, k: int, width: int) -> Decode:
+def _decode_projection(device: Device, rows: int, k: int, width: int) -> Gemm:
     """Give each SM a whole number of programs, with stages that just fill it.
 
     Programs start wherever there is room, so with room to spare they spread unevenly.
@@ -79,35 +84,40 @@ def _decode_projection(device: Device, rows: int, k: int, width: int) -> Decode:
     waves = ceil_div(width, 32 * device.sm_count)
     if rows <= 16:
         if waves in (3, 5):
-            return Decode(16, columns_each(waves), 128, stages=4 if waves == 3 else 3)
-        return Decode(16, 32, 256, stages=4 if waves == 1 and k > 2048 else 3)
+            return Gemm(16, columns_each(waves), 128, stages=4 if waves == 3 else 3)
+        return Gemm(16, 32, 256, stages=4 if waves == 1 and k > 2048 else 3)
     # With 64 rows Triton uses wgmma, which is faster even if most of the rows are empty.
     if waves == 1:
-        return Decode(64, 16 if columns_each(1) <= 16 else 32, 128, stages=4)
+        return Gemm(64, 16 if columns_each(1) <= 16 else 32, 128, stages=4)
     if waves == 2:
-        return Decode(64, 64, 64, stages=5)
+        return Gemm(64, 64, 64, stages=5)
     # A multiple of four. With narrower stores, ptxas can serialise the GEMMs.
     columns = 4 * ceil_div(columns_each(3 if waves == 3 else ceil_div(waves, 2)), 4)
-    return Decode(64, columns, 64, stages=3 if waves in (5, 6) else 4)
+    return Gemm(64, columns, 64, stages=3 if waves in (5, 6) else 4)
 
 
-def down(device: Device, rows: int, k: int, width: int) -> Decode | None:
+def large_projection(device: Device, rows: int, k: int, width: int) -> Gemm | None:
+    """The same for many tokens, where Gluon is off. It has been measured on sm_90 alone."""
+    # Its main loop is slower than cuBLAS's, which a long K makes the larger effect.
+    pays = k <= 1536 and LARGE.programs(rows, width) >= 0.7 * device.sm_count
+    return LARGE if pays and device.capability == 90 else None
+
+
+def down(device: Device, rows: int, k: int, width: int) -> Gemm | None:
     """The down projection. It has few columns and a long K, so its warps use split-K."""
     # Its gain is the prefetch, which more programs or larger weights than these undo.
     if rows <= 16:
-        tile = Decode(16, 8, 256, stages=4, split_k=4)
+        tile = Gemm(16, 8, 256, stages=4, split_k=4)
         most_programs, most_bytes = device.sm_count, _PREFETCH_BYTES
-    elif rows <= 128:
-        tile = Decode(16, 16, 128, stages=4, split_k=4)
-        most_programs, most_bytes = 2 * device.sm_count, _PREFETCH_BYTES // 2
     else:
-        return None
+        tile = Gemm(16, 16, 128, stages=4, split_k=4)
+        most_programs, most_bytes = 2 * device.sm_count, _PREFETCH_BYTES // 2
     if tile.programs(rows, width) > most_programs or 2 * k * width > most_bytes:
         return None
     return _fitted(device, tile, k, width, weights=1)
 
 
-def _fitted(device: Device, tile: Decode, k: int, width: int, weights: int) -> Decode:
+def _fitted(device: Device, tile: Gemm, k: int, width: int, weights: int) -> Gemm:
     """Shorten BLOCK_K to fit K, and the pipeline to fit the device's shared memory."""
     block_k = min(tile.block_k, max(32, power_of_two(ceil_div(k, tile.split_k))))
     stage_bytes = 2 * (tile.rows + weights * power_of_two(tile.columns)) * tile.split_k * block_k

@@ -9,6 +9,7 @@ Those folders use Gluon, which is experimental. So each is imported when a call 
 a Triton release that breaks it costs only speed.
 """
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +19,10 @@ from .triton_internals import known_release, unknown_release_text
 
 _FOLDERS = {90: "hopper"}
 """By compute capability."""
-_SLOWER = "so large calls of gated_mlp, the FP8 blocks and fused_moe run on slower, general kernels"
+_SLOWER = (
+    "so large calls of gated_mlp, linear_cross_entropy, the FP8 blocks and fused_moe run on "
+    "slower, general kernels"
+)
 
 
 def specialized(device: Device, family: str | None) -> Any:
@@ -28,9 +32,14 @@ def specialized(device: Device, family: str | None) -> Any:
     """
     if device.index is None:  # Triton's interpreter cannot run Gluon.
         return None
+    switch = os.environ.get("KERNELZOO_GLUON", "on")
+    if switch not in ("on", "off"):
+        raise ValueError(f"KERNELZOO_GLUON is {switch!r}; expected 'on' or 'off'")
     folder = _FOLDERS.get(device.capability)
     if folder is None:
         warn_once(f"kernelzoo has no kernels tuned for sm_{device.capability}, {_SLOWER}")
+    elif switch == "off":
+        warn_once(f"KERNELZOO_GLUON is off, {_SLOWER}")
     elif not known_release():
         warn_once(f"{unknown_release_text()}, {_SLOWER}")
     else:

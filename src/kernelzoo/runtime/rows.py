@@ -68,3 +68,12 @@ def load_k_step(operand, start, K: tl.constexpr, STRIDE: tl.constexpr):
     if K % STRIDE != 0:
         mask = mask & (k < K - start)
     return tl.load(pointers + start, mask, 0.0)
+
+
+@triton.jit
+def grouped_order(tile, row_tiles, column_tiles, group_m):
+    """Run down `group_m` row tiles, then across, so that CTAs in flight share operands in L2."""
+    first = tile // (group_m * column_tiles) * group_m
+    height = tl.minimum(row_tiles - first, group_m)
+    within = tile - first * column_tiles
+    return first + within % height, within // height

@@ -4,10 +4,11 @@ from typing import Any
 
 from ...runtime.cluster import ClusterLaunch
 from ...runtime.device import Device
+from ...runtime.hopper.pipeline_launch import PipelineLaunch
 from ...runtime.hopper.split_k import receive_bytes
 from ...runtime.launcher import Launch
 from ...runtime.sizes import ceil_div
-from ...runtime.tma import TmaLaunch, matrix
+from ...runtime.tma import matrix
 from ...runtime.triton_internals import resize_first_box
 from ..arguments import FP8
 from ..tiles import GemmShape
@@ -23,7 +24,9 @@ pick_tiles = tiles.block
 
 def up(device: Device, tile: Resident | Persistent, sizes: GemmShape, **strides: Any) -> Launch:
     if isinstance(tile, Persistent):
-        return PipelineLaunch(persistent_kernels.fp8_up_persistent, device, tile, sizes, **strides)
+        return _PersistentLaunch(
+            persistent_kernels.fp8_up_persistent, device, tile, sizes, **strides
+        )
     return Launch(
         resident_kernels.fp8_up_resident,
         (sizes.tiles(tile.tokens, tile.channels),),
@@ -39,7 +42,7 @@ def up(device: Device, tile: Resident | Persistent, sizes: GemmShape, **strides:
 def down(device: Device, tile: Resident | Persistent, sizes: GemmShape, **strides: Any) -> Launch:
     if isinstance(tile, Persistent):
         kernel = persistent_kernels.fp8_down_persistent
-        return PipelineLaunch(kernel, device, tile, sizes, x_stride=sizes.k, **strides)
+        return _PersistentLaunch(kernel, device, tile, sizes, x_stride=sizes.k, **strides)
     kernel, grid = resident_kernels.fp8_down_resident, (sizes.tiles(tile.tokens, tile.channels),)
     arguments = _arguments(tile, sizes) | strides | {"CLUSTER": tile.cluster}
     if tile.cluster == 1:
@@ -48,8 +51,8 @@ def down(device: Device, tile: Resident | Persistent, sizes: GemmShape, **stride
     return ClusterLaunch(kernel, grid, device, tile.cluster, receive_buffer, **arguments)
 
 
-class PipelineLaunch(TmaLaunch, ClusterLaunch):
-    """Adds the shared memory of `tma_pipeline`, and sizes x's TMA box to the tile's tokens."""
+class _PersistentLaunch(PipelineLaunch):
+    """Sizes x's TMA box to the tile's tokens."""
 
     def __init__(
         self,
@@ -64,16 +67,13 @@ class PipelineLaunch(TmaLaunch, ClusterLaunch):
         box = (tile.channels, tile.block_k)
         super().__init__(
             kernel,
-            (min(tile.clusters(sizes), device.sm_count // tile.cluster),),
             device,
+            tile,
+            tile.clusters(sizes),
             [matrix(FP8, (rows, k), x_stride, box), matrix(FP8, (width, k), k, box)],
-            size=tile.cluster,
-            extra_bytes=tile.stages * (tile.stage_bytes + 16) + 1024,
-            warps=4,
             rows=rows,
             K=k,
             WIDTH=width,
-            TILE=tile,
             **strides,
         )
         self._tokens = tile.tokens

@@ -14,21 +14,24 @@ one size.
 """
 
 from ...runtime.gluon import gl, jit
-from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, grouped_order
-from ...runtime.pdl import gdc_wait
-from .epilogue import epilogue, load_early, load_more, part_count
-from .tma_pipeline import (
-    added,
+from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, advance
+from ...runtime.hopper.tma_pipeline import (
+    BOX_BYTES,
+    acquire,
     cluster_sync,
     drain,
-    is_first_thread,
-    load_stage,
+    has_turn,
+    load_box,
     mma,
     new_accumulators,
     new_pipeline,
     prefetch_descriptors,
+    thread_index,
     wait_for_consumers,
 )
+from ...runtime.pdl import gdc_wait
+from ...runtime.rows import grouped_order
+from .epilogue import epilogue, load_early, load_more, part_count
 
 
 @jit
@@ -71,17 +74,32 @@ def _produce(
 ):
     start, count, stride = _own_tiles(rows, WIDTH, TILE)
     cluster_sync(TILE)
-    if is_first_thread():
-        prefetch_descriptors(KERNEL)
+    if thread_index() % 128 == 0:
+        prefetch_descriptors(KERNEL, 2)
         gdc_wait(PDL, LAUNCH_DEPENDENTS=False)
         position = gl.to_tensor(0), gl.to_tensor(0)
         for tile in range(start, count, stride):
             corners = _corners(tile, rows, WIDTH, TILE)
             for step in range(STEPS):
-                position = load_stage(
-                    pipeline, position, corners[0], corners[1], step, KERNEL, TILE
-                )
+                address, full = acquire(pipeline, position, TILE)
+                k = step * TILE.block_k
+                load_box(KERNEL, 1, corners[1], k, address, full)
+                if has_turn(step, TILE):
+                    x = address + 2 * BOX_BYTES
+                    load_box(KERNEL, 0, corners[0], k, x, full, TILE.cluster)
+                position = advance(position[0], position[1], TILE.stages)
         wait_for_consumers(pipeline, position, TILE)
+
+
+@jit
+def _added(totals, acc):
+    """Promote `acc` into `totals`. As PTX, since LLVM would delay it until `acc` is reused."""
+    ADD: gl.constexpr = "add.f32 $0, $1, $2;"
+    result = ()
+    for i in gl.static_range(len(acc)):
+        pair = totals[i], acc[i]
+        result += (gl.inline_asm_elementwise(ADD, "=f,f,f", pair, gl.float32, False, 1),)
+    return result
 
 
 @jit
@@ -103,7 +121,8 @@ def _consume(
     cluster_sync(TILE)
     gdc_wait(PDL, LAUNCH_DEPENDENTS=False)
     position = gl.to_tensor(0), gl.to_tensor(0)
-    acc, position = mma(new_accumulators(TILE), pipeline, position, 0, FIRST, TILE, WARPGROUP)
+    zeros = new_accumulators(TILE.tokens, 8, 8)
+    acc, position = mma(zeros, pipeline, position, 0, FIRST, TILE, WARPGROUP)
     acc = drain(acc, pipeline, position, gl.to_tensor(FIRST), TILE)
     for tile in range(start, count, stride):
         top, left, token, channel = _corners(tile, rows, WIDTH, TILE)
@@ -115,12 +134,12 @@ def _consume(
             gl.minimum(top + TILE.tokens, rows),
         )
         loaded = load_early(operands, place, WIDTH, TILE)
-        totals = added(new_accumulators(TILE), acc)
+        totals = _added(zeros, acc)
         for first in range(FIRST, STEPS, TILE.promote_every):
             length = gl.minimum(STEPS - first, TILE.promote_every)
             acc, position = mma(acc, pipeline, position, 0, length, TILE, WARPGROUP)
             acc = drain(acc, pipeline, position, length, TILE)
-            totals = added(totals, acc)
+            totals = _added(totals, acc)
         steps, step = gl.where(tile + stride < count, FIRST, 0), 0
         for part in gl.static_range(PARTS):
             loaded = load_more(loaded, operands, place, part, WIDTH, TILE)

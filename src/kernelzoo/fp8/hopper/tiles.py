@@ -50,6 +50,9 @@ class Persistent:
     """A tile of `persistent_kernels`."""
 
     can_quantize: ClassVar[bool] = False
+    element: ClassVar[str] = "e4m3"
+    left_transposed: ClassVar[bool] = False
+    transposed: ClassVar[bool] = False
     tokens: int
     stages: int
     cluster: int = 1

@@ -12,7 +12,7 @@ def mma_halves(pipeline, stage, phase, STEPS: gl.constexpr, WARPGROUP: gl.conste
     """Return the 16-bit GEMMs with both halves of the weights, which are made as one."""
     COLUMNS: gl.constexpr = pipeline[1].shape[1]
     acc = gl.zeros((WARPGROUP_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS, 16))
-    acc, stage, phase = mma(acc, stage, phase, pipeline, 0, STEPS, True, WARPGROUP)
+    acc, stage, phase = mma(acc, stage, phase, pipeline, STEPS, WARPGROUP)
     acc = hopper.warpgroup_mma_wait(0, [acc])
     release(pipeline, stage, True)
     return split_columns(acc, 2), stage, phase

@@ -38,3 +38,11 @@ def widened(pairs, DTYPE: gl.constexpr):
         WIDEN, "=r,=r,r", [pairs], (gl.float32, gl.float32), False, 1
     )
     return gl.join(even, odd).reshape((pairs.shape[0], 2 * pairs.shape[1]))
+
+
+@jit
+def halves(pairs, DTYPE: gl.constexpr):
+    """Return the values of packed pairs as they are."""
+    twice = gl.join(pairs, pairs).reshape((pairs.shape[0], 2 * pairs.shape[1]))
+    bits = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.float16, False, 2)
+    return bits.to(DTYPE, bitcast=True)

@@ -1,0 +1,252 @@
+"""A TMA pipeline and `wgmma` main loop in PTX, for tiles of 128 rows by any multiple of 8 columns.
+
+The hardware has such MMAs, and can multicast a load to both CTAs of a cluster. But Gluon's shapes
+are powers of two, and its multicast changes between releases. So these functions are inline PTX, on
+the shared memory that a `PipelineLaunch` adds. A stage holds 128 bytes of K for each row of the
+left operand, then for each column of the right one. After the stages come their barriers, in
+pairs: full and empty.
+
+A `pipeline` is the address of that memory, and a `position` is a stage and its phase. `acc` is a
+tuple of accumulators of 64 rows, side by side. A TILE has `stages`, `stage_bytes` and `cluster`.
+A descriptor is named by its KERNEL, and by its PLACE among that kernel's first arguments.
+"""
+
+from ..gluon import constexpr_function, gl, jit
+from .gemm_pipeline import WARPGROUP_ROWS, advance
+from .layouts import accumulator_layout
+
+BOX_BYTES = gl.constexpr(WARPGROUP_ROWS * 128)
+"""A warp group's rows of a stage. A transposed operand comes in boxes of this size too."""
+_READING_WARPS = gl.constexpr(8)
+
+
+@jit
+def run_ptx(PTX: gl.constexpr, a=0, b=0, c=0, d=0):
+    """The numbers are $1 to $4, and $0 is returned."""
+    numbers = gl.to_tensor(a), gl.to_tensor(b), gl.to_tensor(c), gl.to_tensor(d)
+    return gl.inline_asm_elementwise(PTX, "=r,r,r,r,r", numbers, gl.int32, False, 1)
+
+
+@jit
+def _barrier(pipeline, stage, EMPTIED: gl.constexpr, TILE: gl.constexpr):
+    return pipeline + TILE.stages * TILE.stage_bytes + 16 * stage + 8 * EMPTIED
+
+
+@jit
+def new_pipeline(TILE: gl.constexpr):
+    return run_ptx(
+        """{
+        .reg .pred wanted;
+        .reg .b32 thread, size, barriers;
+        mov.u32 $0, global_smem;
+        mov.u32 size, %dynamic_smem_size;
+        add.u32 $0, $0, size;
+        sub.u32 $0, $0, $1;
+        mad.lo.s32 $0, $2, -16, $0;
+        and.b32 $0, $0, -1024;
+        mov.u32 thread, %tid.x;
+        setp.lt.u32 wanted, thread, $2;
+        mad.lo.u32 barriers, thread, 16, $1;
+        add.u32 barriers, barriers, $0;
+        @wanted mbarrier.init.shared::cta.b64 [barriers], 1;
+        @wanted mbarrier.init.shared::cta.b64 [barriers + 8], $3;
+        fence.mbarrier_init.release.cluster;
+        }""",
+        TILE.stages * TILE.stage_bytes,
+        TILE.stages,
+        _READING_WARPS * TILE.cluster,
+    )
+
+
+@jit
+def cluster_sync(TILE: gl.constexpr):
+    """Every thread must call this before it uses the pipeline."""
+    if TILE.cluster > 1:
+        run_ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+
+
+@jit
+def thread_index():
+    return run_ptx("mov.u32 $0, %tid.x;")
+
+
+@jit
+def wait_barrier(barrier, phase):
+    run_ptx(
+        """{
+        .reg .pred passed;
+        again:
+        mbarrier.try_wait.parity.shared::cta.b64 passed, [$1], $2;
+        @!passed bra again;
+        }""",
+        barrier,
+        phase,
+    )
+
+
+@constexpr_function
+def with_descriptor(kernel: str, place: int, instruction: str) -> str:
+    """A matrix's descriptor takes five of a kernel's parameters."""
+    return f"""{{
+    .reg .b64 matrix;
+    .reg .b16 both;
+    cvta.param.u64 matrix, {kernel}_param_{5 * place};
+    mov.b16 both, 3;
+    {instruction};
+    }}"""
+
+
+@constexpr_function
+def _load(cluster: int) -> str:
+    load = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    arguments = "[$1], [matrix, {$2, $3}], [$4]"
+    load += f".multicast::cluster {arguments}, both" if cluster > 1 else f" {arguments}"
+    return load
+
+
+@jit
+def prefetch_descriptors(KERNEL: gl.constexpr, COUNT: gl.constexpr):
+    for place in gl.static_range(COUNT):
+        run_ptx(with_descriptor(KERNEL, place, "prefetch.tensormap [matrix]"))
+
+
+@jit
+def acquire(pipeline, position, TILE: gl.constexpr):
+    """For one thread. Wait for a stage to be empty, and return its address and its full barrier."""
+    stage, phase = position
+    wait_barrier(_barrier(pipeline, stage, True, TILE), phase ^ 1)  # A new barrier is past phase 1.
+    full, address = _barrier(pipeline, stage, False, TILE), pipeline + stage * TILE.stage_bytes
+    run_ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, TILE.stage_bytes)
+    return address, full
+
+
+@jit
+def load_box(
+    KERNEL: gl.constexpr, PLACE: gl.constexpr, row, column, address, full, CLUSTER: gl.constexpr = 1
+):
+    """For one thread. The box arrives at that address in each of CLUSTER CTAs."""
+    run_ptx(with_descriptor(KERNEL, PLACE, _load(CLUSTER)), address, column, row, full)
+
+
+@jit
+def has_turn(step, TILE: gl.constexpr):
+    """The CTAs of a cluster take turns to load the operand that they share."""
+    return step % TILE.cluster == gl.program_id(0) % TILE.cluster
+
+
+@jit
+def wait_for_consumers(pipeline, position, TILE: gl.constexpr):
+    """For the producer thread. A CTA must not exit while its cluster can still signal to it."""
+    if TILE.cluster > 1:
+        for _ in range(TILE.stages):
+            wait_barrier(_barrier(pipeline, position[0], True, TILE), position[1] ^ 1)
+            position = advance(position[0], position[1], TILE.stages)
+
+
+@jit
+def _release(pipeline, next_stage, wanted, TILE: gl.constexpr):
+    """Hand back the stage before `next_stage`, to each CTA that fills it."""
+    empty = _barrier(pipeline, gl.where(next_stage == 0, TILE.stages, next_stage) - 1, True, TILE)
+    run_ptx(_arrival(TILE.cluster), empty, gl.where(wanted, TILE.cluster, 0))
+
+
+@constexpr_function
+def _arrival(cluster: int) -> str:
+    arrive = "@wanted mbarrier.arrive.shared::cta.b64 _, [$1];"
+    if cluster > 1:
+        arrive = """@wanted mapa.shared::cluster.u32 lane, $1, lane;
+        @wanted mbarrier.arrive.shared::cluster.b64 _, [lane];"""
+    return f"""{{
+    .reg .pred wanted;
+    .reg .b32 lane;
+    mov.u32 lane, %laneid;
+    setp.lt.u32 wanted, lane, $2;
+    {arrive}
+    }}"""
+
+
+@constexpr_function
+def _wgmma_ptx(count: int, each: int, element: str, left_transposed: bool, transposed: bool) -> str:
+    """One K step, for `count` accumulators of `each` columns.
+
+    Its three scalars follow the accumulators' operands, each as often as one has registers.
+    """
+    columns, repeats = count * each, each // 2
+    registers = ", ".join(f"${place}" for place in range(columns // 2))
+    k, flags = (
+        (32, "1, 1") if element == "e4m3" else (16, f"1, 1, {left_transposed:d}, {transposed:d}")
+    )
+    shape = f"m64n{columns}k{k}.f32.{element}.{element}"
+    wgmma = f"wgmma.mma_async.sync.aligned.{shape} {{{registers}}}, a, b"
+    # In units of 16 bytes. A transposed operand has a line for each K.
+    a, b = (8 * k if own else 2 for own in (left_transposed, transposed))
+    later = f"add.s64 a, a, {a}; add.s64 b, b, {b}; {wgmma}, 1, {flags};\n"
+    # The high half of a matrix's descriptor: lines are swizzled, in groups 1,024 bytes apart.
+    return f"""{{
+    .reg .pred adding;
+    .reg .b64 a, b;
+    mov.b64 a, {{${columns}, 0x40000040}};
+    mov.b64 b, {{${columns + repeats}, 0x40000040}};
+    setp.ne.b32 adding, ${columns + 2 * repeats}, 0;
+    wgmma.fence.sync.aligned;
+    {wgmma}, adding, {flags};
+    {3 * later}
+    wgmma.commit_group.sync.aligned;
+    wgmma.wait_group.sync.aligned 1;
+    }}"""
+
+
+@constexpr_function
+def _constraints(acc: int, numbers: int) -> str:
+    """The registers of the `acc` are both results and inputs."""
+    return ",".join(["=f"] * acc + [str(place) for place in range(acc)] + ["r"] * numbers)
+
+
+@constexpr_function
+def _floats(count: int) -> tuple[object, ...]:
+    return (gl.float32,) * count
+
+
+@jit
+def _update(acc, PTX: gl.constexpr, numbers):
+    EACH: gl.constexpr = acc[0].shape[1] // 2
+    RULES: gl.constexpr = _constraints(EACH * len(acc), EACH * len(numbers))
+    return gl.inline_asm_elementwise(PTX, RULES, acc + numbers, _floats(len(acc)), False, EACH)
+
+
+@jit
+def new_accumulators(COLUMNS: gl.constexpr, EACH: gl.constexpr, BITS: gl.constexpr):
+    """Split the COLUMNS into accumulators of EACH, for operands of so many BITS."""
+    acc = ()
+    for _ in gl.static_range(COLUMNS // EACH):
+        acc += (gl.zeros((WARPGROUP_ROWS, EACH), gl.float32, accumulator_layout(EACH, BITS)),)
+    return acc
+
+
+@jit
+def mma(acc, pipeline, position, first, end, TILE: gl.constexpr, WARPGROUP: gl.constexpr):
+    """Issue K steps `first` to `end`, and leave the last one running. Step 0 starts from zero.
+
+    TILE also has the operands' `element` type, `left_transposed`, and `transposed` for the right.
+    """
+    PTX: gl.constexpr = _wgmma_ptx(
+        len(acc), acc[0].shape[1], TILE.element, TILE.left_transposed, TILE.transposed
+    )
+    # Bit 16 of a descriptor starts the distance between a transposed operand's boxes.
+    BOXES: gl.constexpr = (BOX_BYTES // 16 << 16) * TILE.transposed
+    stage, phase = position
+    for step in range(first, end):
+        wait_barrier(_barrier(pipeline, stage, False, TILE), phase)
+        start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
+        left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES // 16 + BOXES)
+        acc = _update(acc, PTX, (left, right, step))
+        _release(pipeline, stage, step > 0, TILE)
+        stage, phase = advance(stage, phase, TILE.stages)
+    return acc, (stage, phase)
+
+
+@jit
+def drain(acc, pipeline, position, steps, TILE: gl.constexpr):
+    acc = _update(acc, "wgmma.wait_group.sync.aligned 0;", ())
+    _release(pipeline, position[0], steps > 0, TILE)
+    return acc
