@@ -1,5 +1,6 @@
 """The losses, forward and backward, at Llama 3's vocabulary."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -99,6 +100,9 @@ class LinearCrossEntropy(WallClockBenchmark):
                 "liger_large_chunks": partial(peers.liger_linear_cross_entropy, 2048),
                 "compile": peers.compiled(reference.linear_cross_entropy),
                 "quack": partial(quack_peers.linear_cross_entropy, 4096),
+                "quack_whole": partial(
+                    quack_peers.linear_cross_entropy, 128 * math.ceil(rows / 128)
+                ),
             },
             loop=True,
             bytes_moved=3 * (rows + classes) * hidden * element.itemsize,

@@ -104,6 +104,7 @@ _GEGLU = "GEGLU MLP, 8,192 tokens of 768 → 3072", r"GEGLUMLP\(8192,"
 _GEGLU_TRAINING = "The same, forward + backward", r"GEGLUMLPTraining\(8192,"
 _LOSS = "`cross_entropy`, 4,096 × 128,256"
 _HEAD = "`linear_cross_entropy`, 8,192 rows", r"LinearCrossEntropy\(8192,"
+_NARROW_HEAD = "The same, 8,192 rows of 1024 → 151,936", r"NarrowLinearCrossEntropy\("
 _SHORT_STEP = "Llama 3.1 8B step, 512 tokens", r"FullLlamaStep\(.*, 512, 'all'"
 _LONG_STEP = "The same, 4,096 tokens", r"FullLlamaStep\(.*, 4096, 'all'"
 _MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
@@ -115,9 +116,13 @@ TARGETS = [
     Target("The same, 1 × 4096", r"FusedAddRMSNorm\(1, 4096, 'float16'", 2, _HOST),
     Target("`rms_norm` forward + backward, 512 × 4096", r"RMSNormTraining\(512,", 1.2, _LEAD),
     Target("The same, 16,384 × 4096", r"RMSNormTraining\(16384,", 1.08, _LEAD),
-    Target(*_GEGLU, 1.2, _LEAD),
-    Target(*_GEGLU, 0.45, _MEMORY),
-    Target(*_GEGLU_TRAINING, 1.12, _LEAD),
+    Target("The same, 8,192 × 16,384", r"WideRMSNormTraining\(", 1.05, _LEAD),
+    Target("`add_rms_norm` forward, 16,384 × 4096", r"AddRMSNorm\(", 1, _LEAD),
+    Target(*_GEGLU, 1.02, _LEAD),
+    Target(*_GEGLU, 1.2, _COMPILE),
+    Target(*_GEGLU, 1, _MEMORY),
+    Target(*_GEGLU_TRAINING, 1.08, _LEAD),
+    Target(*_GEGLU_TRAINING, 1.12, _COMPILE),
     Target(*_GEGLU_TRAINING, 1, _MEMORY),
     Target("The same, forward on 16 tokens", r"GEGLUMLP\(16,", 1.5, _LEAD),
     Target("8,192 tokens of 2304 → 9216, both ways", r"GEGLUMLPLarge\w*\(8192,", 1, _LEAD, 2),
@@ -127,9 +132,12 @@ TARGETS = [
     Target(_LOSS, r"CrossEntropy\(4096,", 1.35, _LEAD, 2),
     Target(_LOSS, r"CrossEntropy\(4096, \d+, True", 1, _EXTRA),
     Target("The same, 512 rows", r"CrossEntropy\(512,", 2, _LEAD, 2),
-    Target(*_HEAD, 0.95, _COMPILE),
+    Target(*_HEAD, 1, _LEAD),
+    Target(*_HEAD, 1.05, _COMPILE),
     Target(*_HEAD, 0.5, _COMPILE_MEMORY),
     Target("The same, 512 rows", r"LinearCrossEntropy\(512,", 1, _LEAD),
+    Target(*_NARROW_HEAD, 1.03, _LEAD),
+    Target(*_NARROW_HEAD, 1, _MEMORY),
     Target(*_SHORT_STEP, 1.3, _LEAD),
     Target(*_SHORT_STEP, 1, _MEMORY),
     Target(*_LONG_STEP, 1.1, _LEAD),

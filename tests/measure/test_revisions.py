@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 REVIEWED = {
     "benchmarks/bench_fp8.py": "0d0bcb90",
     "benchmarks/bench_llama.py": "264e96a1",
-    "benchmarks/bench_loss.py": "77981453",
+    "benchmarks/bench_loss.py": "b841adbc",
     "benchmarks/bench_mlp.py": "781d4916",
     "benchmarks/bench_moe.py": "6c8bb49c",
     "benchmarks/bench_norm.py": "100d7b9e",

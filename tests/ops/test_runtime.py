@@ -21,7 +21,7 @@ from kernelzoo_bench.inspect.fake_driver import STREAM
 from . import offline_gpu
 
 HOPPER = Device(0, 90, 132, 227 << 10)
-FAMILIES = ("kernelzoo.mlp", "kernelzoo.fp8", "kernelzoo.moe")
+FAMILIES = ("kernelzoo.loss", "kernelzoo.mlp", "kernelzoo.fp8", "kernelzoo.moe")
 
 
 def _three_calls(route, expected_public_calls):
@@ -98,6 +98,16 @@ def test_a_card_or_a_triton_that_turns_the_fast_kernels_off_warns_once(
     assert cause in text and "gated_mlp" in text
 
 
+def test_gluon_can_be_switched_off(monkeypatch, warned):
+    monkeypatch.setenv("KERNELZOO_GLUON", "off")
+    assert [specialized(HOPPER, family) for family in FAMILIES] == [None] * len(FAMILIES)
+    (text,) = warned()
+    assert "KERNELZOO_GLUON is off" in text
+    monkeypatch.setenv("KERNELZOO_GLUON", "0")
+    with pytest.raises(ValueError, match="KERNELZOO_GLUON is '0'; expected 'on' or 'off'"):
+        specialized(HOPPER, FAMILIES[0])
+
+
 def _large_mlp_without_gluon():
     for name in [name for name in sys.modules if ".hopper" in name or name.endswith(".tma")]:
         del sys.modules[name]
@@ -109,7 +119,7 @@ def _large_mlp_without_gluon():
 
 def test_a_broken_gluon_costs_only_speed():
     launches = offline_gpu.in_subprocess(90, _large_mlp_without_gluon)
-    assert [launch.name for launch in launches] == ["gated_fwd"]
+    assert [launch.name for launch in launches] == ["gated_projection_fwd_tiled"]
 
 
 def test_the_package_imports_without_gluon():

@@ -8,9 +8,36 @@ vocabulary such as GPT-2's still gets wide loads. Elements are fp32, and a row's
 import triton
 import triton.language as tl
 
-_LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a lane that has seen only -inf never computes inf - inf.
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def load_record(records_ptr, row):
+    ptr = records_ptr + 4 * (row + 1)
+    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3)
+
+
+@triton.jit
+def store_record(records_ptr, row, record):
+    for field in tl.static_range(4):
+        tl.store(records_ptr + 4 * (row + 1) + field, record[field])
+
+
+@triton.jit
+def loss_scales(records_ptr, grad_ptr, row, REDUCTION: tl.constexpr):
+    """Return the gradients of a row's loss and of its penalty."""
+    if grad_ptr is None:
+        grad = tl.full((), 1.0, tl.float64)
+    elif REDUCTION == "none":
+        grad = tl.load(grad_ptr + row).to(tl.float64)
+    else:
+        grad = tl.load(grad_ptr).to(tl.float64)
+    if REDUCTION == "mean":
+        return grad * tl.load(records_ptr), grad * tl.load(records_ptr + 1)
+    else:
+        return grad, grad
 
 
 @triton.jit
@@ -35,7 +62,7 @@ def edges(place, CLASSES: tl.constexpr, VECTOR: tl.constexpr):
 
 @triton.jit
 def _exp(values):
-    return tl.exp2(values * _LOG2_E)
+    return tl.exp2(values * LOG2_E)
 
 
 @triton.jit
@@ -54,7 +81,7 @@ def _capped(logits, softcap):
         fit = fit * square + 1.333195821e-01
         fit = fit * square - 3.333329927e-01
         near = logits.to(tl.float32) * (fit * square) + logits.to(tl.float32)
-        far = softcap - (2.0 * softcap) / (1.0 + tl.exp2(ratio * (2 * _LOG2_E)))
+        far = softcap - (2.0 * softcap) / (1.0 + tl.exp2(ratio * (2 * LOG2_E)))
         capped = tl.where(square < 0.36, near, far)
         return capped, (softcap - capped) * (softcap + capped) * (1.0 / (softcap * softcap))
 

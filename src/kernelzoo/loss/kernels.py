@@ -11,38 +11,14 @@ from .formulas import (
     edges,
     gradient_terms,
     label_weight,
+    load_record,
     locate,
+    loss_scales,
     penalty,
     scan,
+    store_record,
     write_gradient,
 )
-
-
-@triton.jit
-def _load_record(records_ptr, row):
-    ptr = records_ptr + 4 * (row + 1)
-    return tl.load(ptr), tl.load(ptr + 1), tl.load(ptr + 2), tl.load(ptr + 3)
-
-
-@triton.jit
-def _store_record(records_ptr, row, record):
-    for field in tl.static_range(4):
-        tl.store(records_ptr + 4 * (row + 1) + field, record[field])
-
-
-@triton.jit
-def _scales(records_ptr, grad_ptr, row, REDUCTION: tl.constexpr):
-    """Return the gradients of a row's loss and of its penalty."""
-    if grad_ptr is None:
-        grad = tl.full((), 1.0, tl.float64)
-    elif REDUCTION == "none":
-        grad = tl.load(grad_ptr + row).to(tl.float64)
-    else:
-        grad = tl.load(grad_ptr).to(tl.float64)
-    if REDUCTION == "mean":
-        return grad * tl.load(records_ptr), grad * tl.load(records_ptr + 1)
-    else:
-        return grad, grad
 
 
 @triton.jit
@@ -75,12 +51,12 @@ def cross_entropy_fwd(
         record = scan(
             place, label, weight_ptr, smoothing, softcap, CLASSES, VECTOR, EDGES, BLOCK, LANES
         )
-        _store_record(records_ptr, row, record)
+        store_record(records_ptr, row, record)
         loss = record[3]
         if z_loss is not None:
             loss += penalty(record[0], record[1], z_loss)
     else:
-        _store_record(records_ptr, row, (loss, loss, loss, loss))
+        store_record(records_ptr, row, (loss, loss, loss, loss))
     if losses_ptr is not None:
         tl.store(losses_ptr + row, loss)
 
@@ -162,8 +138,8 @@ def cross_entropy_bwd(
     offset = block * BLOCK + tl.arange(0, BLOCK)
     gdc_wait(PDL)
     label = tl.load(target_ptr + row).to(tl.int64)
-    record = _load_record(records_ptr, row)
-    scales = _scales(records_ptr, grad_ptr, row, REDUCTION)
+    record = load_record(records_ptr, row)
+    scales = loss_scales(records_ptr, grad_ptr, row, REDUCTION)
     counted = label != ignore_index
     terms = gradient_terms(record, scales, label, counted, weight_ptr, smoothing, z_loss, CLASSES)
     write_gradient(place, out_ptr, offset, offset < place[2], terms, weight_ptr, smoothing, softcap)
@@ -203,8 +179,8 @@ def cross_entropy_fwd_bwd(
     record, counted = (zero, zero, zero, zero), label != ignore_index
     if counted:
         record = scan(place, label, None, smoothing, softcap, CLASSES, VECTOR, EDGES, BLOCK, LANES)
-    _store_record(records_ptr, row, record)
-    scales = _scales(records_ptr, grad_ptr, row, REDUCTION)
+    store_record(records_ptr, row, record)
+    scales = loss_scales(records_ptr, grad_ptr, row, REDUCTION)
     terms = gradient_terms(record, scales, label, counted, None, smoothing, z_loss, CLASSES)
     tl.debug_barrier()  # Every thread has read the label's logit before one overwrites it.
     for block in range(BLOCKS):

@@ -16,7 +16,7 @@ from ..runtime import checks
 from ..runtime.dispatch import is_eager, may_autocast
 from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
-from . import head, portable, routes, short_head
+from . import fused_head, head, portable, routes, short_head
 from .arguments import OPTIONS_SCHEMA, Options, check_head, check_head_types
 from .head import Gradients, Wanted
 
@@ -83,8 +83,9 @@ def _head(
         checks.typed_tensors({"x": (x, checks.FLOATS), "grad": (grad, (torch.float32,))})
         checks.shape("grad", grad, routes.loss_shape(target, options), "like the loss")
     defer = early and wanted[1] and head.deferred_shape(x, weight) is not None
-    short = None if biased else short_head.plan(x, weight, target, options, wanted, defer)
-    run = short or head.plan(x, weight, target, options, wanted, defer)
+    call = x, weight, target, options, wanted, defer
+    special = None if biased else short_head.plan(*call) or fused_head.plan(*call)
+    run = special or head.plan(*call)
     if biased:
         return lambda x, weight, target, bias, grad=None: run(x, weight, target, bias, grad)
     return lambda x, weight, target, grad=None: run(x, weight, target, None, grad)

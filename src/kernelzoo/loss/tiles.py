@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ..runtime.device import Device
 from ..runtime.sizes import ceil_div, power_of_two
 
@@ -19,6 +21,13 @@ _SMALL_CHUNK_BYTES = 64 << 20
 # empty that the whole op takes a tenth longer.
 _CHUNK_UNIT = 512
 _LEAST_SPLIT_CLASSES = 1024
+# Where x's gradient is this small a share of the peak, the last chunks are as large as the first.
+_NEGLIGIBLE_SHARE = 0.02
+
+FUSED_DTYPE = torch.bfloat16
+"""fp16 has too little range."""
+FUSED_BLOCK = 1024
+_LEAST_FUSED_ROWS = 256
 
 SHORT_ROWS = 16
 SHORT_LOGITS = 32, 256
@@ -93,12 +102,31 @@ def chunks(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: boo
             wide_rows = classes
         else:
             count, wide_rows = min(count, _MOST_ROUNDINGS), min(classes, _FREQUENT_LABELS)
+            largest = ceil_div(rows, count * _CHUNK_UNIT) * _CHUNK_UNIT
+            if rows * hidden <= _NEGLIGIBLE_SHARE * classes * (hidden + largest):
+                count = ceil_div(rows, largest)
     # The larger ones go first, when the least of x's gradient exists.
     sizes = []
     for left in range(count, 0, -1):
         sizes.append(min(rows, ceil_div(rows, left * _CHUNK_UNIT) * _CHUNK_UNIT))
         rows -= sizes[-1]
     return Chunks(sizes, wide_rows)
+
+
+def is_fused(rows: int, hidden: int, classes: int, dtype: torch.dtype) -> bool:
+    """Whether `fused_head` takes the batch."""
+    in_vectors = hidden > 0 and 2 * hidden % VECTOR_BYTES == 0
+    large = rows >= _LEAST_FUSED_ROWS and classes >= _LEAST_SPLIT_CLASSES
+    return dtype == FUSED_DTYPE and in_vectors and large
+
+
+def fused_chunks(rows: int, hidden: int, classes: int, weight_grad: bool) -> Chunks:
+    """The GEMM of `fused_head` needs a tile of rows, which the last chunk may have to borrow."""
+    found = chunks(rows, hidden, classes, FUSED_DTYPE.itemsize, weight_grad)
+    if found.sizes[-1] >= _LEAST_FUSED_ROWS:
+        return found
+    *sizes, lender, last = found.sizes
+    return Chunks([*sizes, lender - _LEAST_FUSED_ROWS, last + _LEAST_FUSED_ROWS], found.wide_rows)
 
 
 def is_short(rows: int, hidden: int, classes: int, itemsize: int) -> bool:
