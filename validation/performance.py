@@ -121,6 +121,17 @@ def _behind(view: View) -> str:
         for name, m in sorted(view.measurements.items())
         if m.status == "ok" and derive.peers(m) and round(lead(m), 2) < 1
     ]
+    rows += [
+        [
+            f"`{name.partition('.')[2]}`, lone",
+            escape(str(derive.fastest_lone_peer(m))),
+            f"{median(own):.2f}×",
+        ]
+        for name, m in sorted(view.measurements.items())
+        if m.status == "ok"
+        and (own := derive.lone_speedup_vs_peer(m))
+        and round(median(own), 2) < 1
+    ]
     return _grid(["Case", "Peer", "Over it"], rows, 2) if rows else "There are none."
 
 

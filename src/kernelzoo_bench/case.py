@@ -133,7 +133,8 @@ class Case:
     waiting: tuple[str, ...] = ()
     """Those of "eager" and the peers that wait for the GPU. Only they are timed in a loop."""
     tuning: tuple[str, ...] = ()
-    """Those of the peers that tune for minutes. They run only with KERNELZOO_PEERS=all."""
+    """Those of the peers that tune for minutes, and keep their choices on disk. They run only with
+    KERNELZOO_PEERS=all, and tune in a process that times nothing."""
     ranks: int = 0
     """How many processes of a `torch.distributed` group run it together. Only profiles do that."""
     tokens: int = 0

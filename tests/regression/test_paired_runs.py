@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from kernelzoo_bench.schema.comparisons import HEAD, Examination, Failure
+from kernelzoo_bench.schema.pairs import Pair
 
 from ..made_up import GPU, Simulated, case, examined, judgement, kernel, report, trace
 
@@ -43,6 +44,21 @@ def test_the_smallest_visible_change_is_indeed_seen():
     sizes = sorted(comparison.judgements[0].detectable for comparison in quiet.comparisons)
     assert sizes[50] > 0.04
     assert outcomes(report(Simulated(ratio=1 + sizes[50], luck=0.03), 100))["slower"] >= 90
+
+
+def test_a_call_that_is_slower_only_behind_an_ordinary_kernel_fails():
+    class SlowerAlone(Simulated):
+        def time(self, *request):
+            def lone(readings, seconds):
+                return [replace(reading, lone_seconds=seconds) for reading in readings]
+
+            return {
+                name: [Pair(lone(pair.base, 2e-6), lone(pair.head, 2.2e-6)) for pair in pairs]
+                for name, pairs in super().time(*request).items()
+            }
+
+    result = report(SlowerAlone(luck=0.001), 3)
+    assert (result.exit_code, result.findings[0].metrics) == (1, ["lone_time"])
 
 
 def test_only_open_cases_get_more_processes():

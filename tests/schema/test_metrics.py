@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import MethodType
 
 import pytest
 from asv_runner.benchmarks._base import get_source_code
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
+from kernelzoo_bench.report.tables import tables
+from kernelzoo_bench.schema import derive
 from kernelzoo_bench.schema.comparisons import Examination
 from kernelzoo_bench.schema.metrics import METRICS, metric_named, tracked_by
 from kernelzoo_bench.schema.pairs import Reading
-from kernelzoo_bench.schema.records import Timing
+from kernelzoo_bench.schema.records import CaseId, Measurement, Timing
 
 NEW_ROW = """
 from kernelzoo_bench.schema import metrics
@@ -72,3 +74,25 @@ def test_asv_shows_a_generated_benchmark_as_a_method_with_its_description():
     shown = get_source_code([MethodType(KernelBenchmark.track_error, object())]).splitlines()
     assert shown[:2] == ["class KernelBenchmark:", "    def track_error(self, *params):"]
     assert metric_named("error").description in shown[2]
+
+
+def test_the_lone_lead_is_over_the_peer_that_is_fastest_behind_an_ordinary_kernel():
+    def timing(stream, *lone):
+        return Timing([stream * 1e-6], [], 0, 0, lone_seconds=[own * 1e-6 for own in lone])
+
+    timings = {
+        "ours": timing(1, 2),
+        "eager": timing(9),
+        "pdl": timing(1.5, 3),
+        "plain": timing(2.5, 2.5),
+    }
+    measurement = Measurement(CaseId("Op", {}, "1"), "ok", timings=timings)
+    (table,) = tables([measurement])
+    cells = dict(zip(table.header, table.rows[0], strict=True))
+    assert [cells[name] for name in ("vs peer", "lone µs", "lone vs peer")] == [
+        "1.50×",
+        "2.00",
+        "1.25×",
+    ]
+    assert derive.is_sound(measurement)
+    assert not derive.is_sound(replace(measurement, timings=timings | {"ours": timing(1)}))

@@ -20,6 +20,8 @@ TROUBLE = """
 
     OPS = {
         "fine": lambda x: print("chatter") or x + x,
+        "notes": lambda x: print(os.getpid(), file=open(__file__ + ".ours", "a")) or x + x,
+        "tunes": lambda x: print(os.getpid(), file=open(__file__ + ".peer", "a")) or x + x,
         "crash": lambda x: os.kill(os.getpid(), signal.SIGSEGV),
         "hang": lambda x: time.sleep(600),
         "memory": lambda x: x.new_empty(1 << 48),
@@ -34,6 +36,7 @@ TROUBLE = """
                 ours=OPS[ours],
                 reference=lambda x: x * 2,
                 peers={"rival": lambda: OPS[peer]},
+                tuning=("rival",) if peer in ("tunes", "crash") and ours == "notes" else (),
                 bytes_moved=1 << 24,
                 flops={"float": 2.5e3, "text": "8"}.get(peer, 0),
             )
@@ -68,6 +71,15 @@ def test_trouble_stays_in_its_case(runner, ours, reason):
     assert reason in troubled.reason
     assert measure(runner, "fine").status == "ok"
     assert "chatter" in runner.output
+
+
+def test_a_peer_tunes_in_a_process_that_times_nothing(runner, tmp_path):
+    with CaseRunner(tmp_path, environ=os.environ | {"KERNELZOO_PEERS": "all"}) as asked:
+        assert measure(asked, "notes", "tunes").status == "ok"
+        assert measure(asked, "fine").status == "ok"
+        assert "Segmentation fault" in measure(asked, "notes", "crash").absent_peers["rival"]
+    ours, peer = ((tmp_path / f"__init__.py.{n}").read_text().split() for n in ("ours", "peer"))
+    assert peer[0] not in ours
 
 
 def test_a_count_may_be_any_number(runner):

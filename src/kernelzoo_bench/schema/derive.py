@@ -33,11 +33,16 @@ def lone_latency(measurement: Measurement) -> list[float]:
     return measurement.timings[OURS].lone_seconds
 
 
+def fastest_lone_peer(measurement: Measurement) -> str | None:
+    times = {peer: measurement.timings[peer].lone_seconds for peer in peers(measurement)}
+    return min(filter(times.get, times), key=lambda peer: median(times[peer]), default=None)
+
+
 def lone_speedup_vs_peer(measurement: Measurement) -> list[float]:
-    """The peer is the one that is fastest by this measure."""
-    others = filter(None, (measurement.timings[peer].lone_seconds for peer in peers(measurement)))
-    fastest = min(others, key=median, default=None)
-    return _ratios(fastest, lone_latency(measurement)) if fastest else []
+    peer = fastest_lone_peer(measurement)
+    return (
+        _ratios(measurement.timings[peer].lone_seconds, lone_latency(measurement)) if peer else []
+    )
 
 
 def token_rate(measurement: Measurement) -> list[float]:

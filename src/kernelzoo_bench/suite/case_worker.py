@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..case import Case, Unavailable
+from ..case import Case, Draw, Unavailable
 from ..inspect.precompile import precompile
 from ..measure import harness, peer_choice, process, workloads
 from ..measure.waiting import waited_samples
@@ -26,7 +26,7 @@ from ..workers.failures import summary
 from . import hub
 from .discovery import declare, load_suites, runnable_case
 from .provenance import Provenance, project_libraries
-from .runner import Record
+from .runner import ONLY_TUNED, Record
 
 if TYPE_CHECKING:
     from ..inspect.tracer import Compiler, Tracer
@@ -78,7 +78,7 @@ class CaseWorker:
         except Exception as error:
             traceback.print_exc()
             record = kind(case_id, "failed", summary(error))
-        self.usable = process.clean_up(self._device)
+        self.usable &= process.clean_up(self._device)
         return record
 
     def _measure(
@@ -89,11 +89,14 @@ class CaseWorker:
         without: dict[str, str],
         hub_peers: list[str],
         waited: bool,
+        tuned: bool,
     ) -> Measurement:
         try:
             case = runnable_case(self._suites[case_id.suite], case_id, self._device, any_size)
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
+        if isinstance(case, Case) and not tuned and self._tune(case, without):
+            return Measurement(case_id, "skipped", ONLY_TUNED)
         measure: Callable[..., Measurement] = workloads.measure
         if isinstance(case, Case):
             case, measure = hub.with_hub_peers(case, hub_peers), harness.measure
@@ -112,6 +115,22 @@ class CaseWorker:
         if self._card and result.status == "ok":
             result = replace(result, card=self._card.state(own_processes=1))
         return result
+
+    def _tune(self, case: Case, without: dict[str, str]) -> bool:
+        """Let the peers that tune fill their caches on disk. Return whether there were any.
+
+        The process is then of no use for timing: after Quack's tuner, small kernels in a graph
+        take up to half as long again.
+        """
+        absent = {*without, *peer_choice.left_out(case.peers, case.tuning)}
+        tuning = [name for name in case.peers if name in case.tuning and name not in absent]
+        for name in tuning:
+            report_progress((name, True))
+            with suppress(Exception):  # It shows when the peer is measured.
+                peer = case.peers[name]()
+                self.usable = False
+                case.runner(peer)(*case.inputs(Draw(self._device)))
+        return not self.usable
 
     def _trace(self, case_id: CaseId) -> Trace:
         return _tracer(self._device).trace(

@@ -14,6 +14,7 @@ from ..workers.launchers import new_python
 from ..workers.worker import Job, StartError, Worker, WorkerError, stop_all
 
 Record = TypeVar("Record", Measurement, Trace)
+ONLY_TUNED = "its peers have been tuned, and a new worker is to measure it"
 
 
 class CaseRunner:
@@ -56,9 +57,13 @@ class CaseRunner:
     ) -> Measurement:
         """Measure `case`. A peer that brings the worker down is left out of a second try."""
         without: dict[str, str] = {}
+        tuned = False
         while True:
-            arguments = (case, effort, any_size, without, list(hub_peers), waited)
+            arguments = (case, effort, any_size, without, list(hub_peers), waited, tuned)
             measurement = self._run(Job("measure", arguments, timeout_seconds), Measurement)
+            if measurement == Measurement(case, "skipped", ONLY_TUNED):
+                tuned = True
+                continue
             if measurement.status != "failed":
                 return measurement
             stage, is_peer = self.worker.progress or ("the case's declaration", False)
