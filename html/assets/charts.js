@@ -2,7 +2,10 @@
 // The charts of an op's page, drawn with Plotly.
 "use strict";
 
-const PEER_COLOURS = ["#e8862d", "#2aa789", "#b267d6", "#d45087", "#a58a2c", "#4aa8c9", "#7a9a01", "#c0603f", "#8c7ae6", "#6b8e8e"];
+const PEER_COLOURS = [
+  "#e8862d", "#2aa789", "#b267d6", "#d45087", "#a58a2c", "#4aa8c9", "#7a9a01", "#c0603f",
+  "#8c7ae6", "#6b8e8e", "#e03c3c", "#d9b310", "#9c5f8e", "#4caf50", "#e58fc0", "#8d7358",
+];
 const PEERS = JSON.parse(form.dataset.peers);
 const BAND_DEVIATIONS = 2;
 
