@@ -127,7 +127,7 @@ class Layer:
             reference=self.on_inputs(reference.fused_moe),
             peers=self.peers(),
             waiting=("eager", "liger"),
-            tuning=("sonic",) if "sonic" in self.peers() else (),
+            tuning=("sonic",),
             bytes_moved=weight_bytes + self.tokens * (4 * self.hidden + 8 * self.top_k),
             flops=2 * self.tokens * self.top_k * each,
             flops_dtype=FP8 if fp8 else torch.bfloat16,
@@ -193,7 +193,7 @@ class ModularMoE(KernelBenchmark):
         parts = (require("kernelzoo", f"moe.{n}")() for n in (_PREPARE[prepare], _EXPERTS[experts]))
         kernel = require("kernelzoo", "moe.ModularKernel")(*parts)
         layer = Layer(*params)
-        case = replace(layer.case(partial(kernel, chunk_size=chunk_size)), peers={}, tuning=())
+        case = replace(layer.case(partial(kernel, chunk_size=chunk_size)), peers={})
         if not parallel:
             return case
 

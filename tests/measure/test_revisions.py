@@ -20,7 +20,7 @@ REVIEWED = {
     "benchmarks/bench_llama.py": "264e96a1",
     "benchmarks/bench_loss.py": "b841adbc",
     "benchmarks/bench_mlp.py": "781d4916",
-    "benchmarks/bench_moe.py": "6c8bb49c",
+    "benchmarks/bench_moe.py": "0b7e296f",
     "benchmarks/bench_norm.py": "100d7b9e",
     "benchmarks/bench_optim.py": "71933254",
     "benchmarks/bench_rope.py": "371f41a2",

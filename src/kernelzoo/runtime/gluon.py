@@ -22,12 +22,10 @@ __all__ = [
     "spare_memory",
     "start_copy",
     "start_load",
-    "start_store",
 ]
 
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
