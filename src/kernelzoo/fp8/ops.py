@@ -13,7 +13,7 @@ from ..runtime.dispatch import any_requires_grad
 from ..runtime.in_place import guard_writes
 from ..runtime.op_routes import inference_op, records_gradient
 from ..runtime.plans import Planned
-from . import launch, portable
+from . import launch, portable, sharding
 from .arguments import BUFFERS, Block, Scales, checked_block, checked_scales
 
 _GATED = (*Block._fields[:7], "gate")
@@ -142,6 +142,7 @@ def _fake(*arguments: Any) -> Tensor:
     " float hidden_scale) -> Tensor",
     check=_check,
     fake=_fake,
+    sharded=sharding.ffn,
     fp8_as_bytes=True,
 )
 def _ffn(

@@ -11,7 +11,7 @@ from ..runtime.device import describe
 from ..runtime.op_routes import inference_op
 from ..runtime.plans import Planned
 from ..runtime.sizes import ceil_div
-from . import portable, quantize_launch
+from . import portable, quantize_launch, sharding
 from .arguments import FP8
 
 
@@ -98,6 +98,7 @@ def _fake(x: Tensor, kind: str, block: Sequence[int]) -> tuple[Tensor, Tensor]:
     "quantize_fp8(Tensor x, str kind, SymInt[] block) -> (Tensor, Tensor)",
     check=lambda x, kind, block: _check(x, kind),
     fake=_fake,
+    sharded=sharding.quantize,
 )
 def _quantize(x: Tensor, kind: str, block: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return _plan.run((x,), kind, block)

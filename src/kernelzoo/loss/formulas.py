@@ -122,26 +122,32 @@ def _lane_sums(values, LANES: tl.constexpr, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def scan(
+def label_logit(place, label, softcap, CLASSES: tl.constexpr):
+    """Return the capped logit of a label's class, or -inf if there is no such class."""
+    return _load(place[0], label - place[1], (label >= 0) & (label < CLASSES), softcap)
+
+
+@triton.jit
+def row_sums(
     place,
-    label,
     weight_ptr,
-    smoothing,
     softcap,
+    WEIGHTED: tl.constexpr,
     CLASSES: tl.constexpr,
     VECTOR: tl.constexpr,
     EDGES: tl.constexpr,
     BLOCK: tl.constexpr,
     LANES: tl.constexpr,
 ):
-    """Read a row once, with an online softmax in each thread, and return its record."""
+    """Read a row once, with an online softmax in each thread.
+
+    Return its largest logit and the sum of exp(logit - largest). With WEIGHTED, the sums of the
+    classes' weights and of their logits times those follow, and otherwise zeros.
+    """
     ptr, head, body = place
     tops = tl.full((LANES,), _LOWEST, tl.float32)
     totals = tl.zeros((LANES,), tl.float32)
-    # For smoothing: the classes' weights, and their logits times those.
     weights, weighted = tl.zeros((LANES,), tl.float64), tl.zeros((LANES,), tl.float64)
-    known = (label >= 0) & (label < CLASSES)
-    picked = _load(ptr, label - head, known, softcap)
     for start in range(0, body, BLOCK):
         offset = start + tl.arange(0, BLOCK)
         mask = offset < body
@@ -151,7 +157,7 @@ def scan(
         powers = _exp(lanes - higher[None, :, None])
         totals = totals * _exp(tops - higher) + tl.sum(tl.sum(powers, 2), 0)
         tops = higher
-        if smoothing is not None:
+        if WEIGHTED:
             logits = tl.where(mask, logits, 0.0)
             if weight_ptr is not None:
                 weight = _class_weights(weight_ptr, head + offset, mask)
@@ -168,10 +174,8 @@ def scan(
     if EDGES:
         total += tl.sum(_exp(edge - top).to(tl.float64), 0)
 
-    log_total = tl.log(total)
-    mass = label_weight(weight_ptr, label, CLASSES)
-    loss = mass * (top.to(tl.float64) - picked.to(tl.float64) + log_total)
-    if smoothing is not None:
+    all_weight, all_weighted = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    if WEIGHTED:
         all_weight, all_weighted = tl.sum(weights, 0), tl.sum(weighted, 0)
         if EDGES:
             edge_weight = _class_weights(weight_ptr, head + edge_offset, edge_mask).to(tl.float64)
@@ -179,6 +183,31 @@ def scan(
             all_weighted += tl.sum(tl.where(edge_mask, edge, 0.0).to(tl.float64) * edge_weight, 0)
         if weight_ptr is None:
             all_weight = tl.full((), CLASSES, tl.float64)
+    return top, total, all_weight, all_weighted
+
+
+@triton.jit
+def scan(
+    place,
+    label,
+    weight_ptr,
+    smoothing,
+    softcap,
+    CLASSES: tl.constexpr,
+    VECTOR: tl.constexpr,
+    EDGES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """Read a row once, and return its record."""
+    picked = label_logit(place, label, softcap, CLASSES)
+    top, total, all_weight, all_weighted = row_sums(
+        place, weight_ptr, softcap, smoothing is not None, CLASSES, VECTOR, EDGES, BLOCK, LANES
+    )
+    log_total = tl.log(total)
+    mass = label_weight(weight_ptr, label, CLASSES)
+    loss = mass * (top.to(tl.float64) - picked.to(tl.float64) + log_total)
+    if smoothing is not None:
         share = tl.cast(smoothing, tl.float64)
         spread = (top.to(tl.float64) + log_total) * all_weight - all_weighted
         loss = (1 - share) * loss + share / CLASSES * spread

@@ -13,6 +13,7 @@ from ..runtime.sizes import ceil_div
 from . import routes, tiles
 from .arguments import Options
 from .head_gradients import WeightGradient, finished, input_gradient, label_columns
+from .launch import Step
 
 Wanted = tuple[bool, bool, bool]
 """Which of x, the weight and the bias need a gradient."""
@@ -32,6 +33,11 @@ def deferred_shape(x: Tensor, weight: Tensor) -> tuple[int, int] | None:
     return None
 
 
+def fake_gradients(x: Tensor, weight: Tensor, wanted: Wanted) -> tuple[Tensor | None, ...]:
+    shapes = zip((x.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
+    return tuple(x.new_empty(shape) if asked else None for shape, asked in shapes)
+
+
 def deferred_gradient(grad_logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     classes = weight.shape[0]
     around = tiles.whole_vectors(classes, x.element_size())[1]
@@ -42,44 +48,74 @@ def deferred_gradient(grad_logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 def plan(
     x: Tensor, weight: Tensor, target: Tensor, options: Options, wanted: Wanted, defer: bool
 ) -> Callable[..., tuple[Tensor, Gradients]]:
-    """Return a function of x, the weight, target, bias and the loss's gradient (None for 1).
-
-    Each chunk's logits become their gradient, and go into the other gradients before the next
-    chunk is begun. With `defer`, the one chunk is returned in place of the weight's gradient.
-    """
-    (classes, hidden), rows = weight.shape, target.numel()
-    for_x, for_weight, for_bias = wanted
+    """Return a function of x, the weight, target, bias and the loss's gradient (None for 1)."""
+    classes, rows = len(weight), target.numel()
     steps = routes.steps_for(x.device, classes, options)
-    chunks = tiles.chunks(rows, hidden, classes, x.element_size(), for_weight)
     new_loss, new_records = routes.allocators(target, options)
     differentiate, unreduced = any(wanted) and classes > 0, options.reduction == "none"
-    within, around = tiles.whole_vectors(classes, x.element_size())
-    stride, work = row_stride(classes), []
-    for first, size in zip(accumulate(chunks.sizes, initial=0), chunks.sizes, strict=False):
-        example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
-        step = steps.both(example, first) if differentiate else steps.forward(example, first)
-        new_logits = dispatch.empty((size, stride), x.dtype, x.device)
-        work.append((slice(first, first + size), new_logits, step))
     count = steps.reduce(rows) if differentiate and options.reduction == "mean" else None
     reduce = None if unreduced else steps.reduce(rows)
+
+    def step_for(example: Tensor, first: int) -> Step:
+        kernel = steps.both(example, first) if differentiate else steps.forward(example, first)
+
+        def step(
+            logits: Tensor, target: Tensor, kept: Tensor, grad: Tensor | None, loss: Tensor
+        ) -> None:
+            if not differentiate:
+                kernel(logits, target, None, kept, loss if unreduced else None)
+                return
+            if count and first == 0:  # Only now, so that the GPU already has work.
+                count(target, None, kept, None)
+            kernel(logits, target, kept, grad)
+
+        return step
+
+    in_chunks = chunked(x, weight, wanted, defer, step_for)
 
     def run(
         x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, grad: Tensor | None
     ) -> tuple[Tensor, Gradients]:
-        matrix, weight, target = as_matrix(x), compact(weight), target.contiguous().view(-1)
-        loss, kept = new_loss(), new_records()
+        target, loss, kept = target.contiguous().view(-1), new_loss(), new_records()
+        gradients = in_chunks(x, weight, target, bias, kept, grad, loss)
+        if reduce:
+            reduce(target, None, kept, loss)
+        return loss, gradients
+
+    return run
+
+
+def chunked(
+    x: Tensor, weight: Tensor, wanted: Wanted, defer: bool, step_for: Callable[[Tensor, int], Step]
+) -> Callable[..., Gradients]:
+    """Return a function of x, the weight, a flat target, the bias, and more tensors for the steps.
+
+    `step_for` makes a chunk's step from an example of its logits and its first row. The step gets
+    the logits, the target and those other tensors. If gradients are wanted, it turns the logits
+    into theirs, which go into the other gradients before the next chunk is begun. With `defer`,
+    the one chunk is returned in place of the weight's gradient.
+    """
+    (classes, hidden), (for_x, for_weight, for_bias) = weight.shape, wanted
+    chunks = tiles.chunks(row_count(x), hidden, classes, x.element_size(), for_weight)
+    within, around = tiles.whole_vectors(classes, x.element_size())
+    stride, work = row_stride(classes), []
+    for first, size in zip(accumulate(chunks.sizes, initial=0), chunks.sizes, strict=False):
+        example = torch.empty_strided((size, classes), (stride, 1), dtype=x.dtype, device="meta")
+        new_logits = dispatch.empty((size, stride), x.dtype, x.device)
+        work.append((slice(first, first + size), new_logits, step_for(example, first)))
+
+    def run(
+        x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *others: Tensor | None
+    ) -> Gradients:
+        matrix, weight = as_matrix(x), compact(weight)
         grad_rows, weight_sum = [], WeightGradient(chunks, target, classes)
         grad_weight = grad_bias = None
         for chunk, new_logits, step in work:
             own, padded = compact(matrix[chunk]), new_logits()
             logits = padded[:, :classes]
             _project(own, weight, bias, target[chunk], logits, within)
-            if not differentiate:
-                step(logits, target, None, kept, loss if unreduced else None)
-            else:
-                if count and chunk.start == 0:  # Only now, so that the GPU already has work.
-                    count(target, None, kept, None)
-                step(logits, target, kept, grad)
+            step(logits, target, *others)
+            if classes:
                 if for_x:
                     grad_rows.append(input_gradient(logits, weight, target[chunk], within))
                 if defer or (for_weight and around > classes):
@@ -92,12 +128,10 @@ def plan(
                     part = logits.sum(0, dtype=torch.float32)
                     grad_bias = part if grad_bias is None else grad_bias.add_(part)
             del logits, padded  # The next chunk takes their memory.
-        if reduce:
-            reduce(target, None, kept, loss)
         if for_weight and not defer:
             grad_weight = finished(weight_sum.result(), weight)
         grad_x = torch.cat(grad_rows) if len(grad_rows) > 1 else next(iter(grad_rows), None)
-        return loss, (
+        return (
             finished(grad_x, x) if for_x else None,
             grad_weight,
             finished(grad_bias, bias) if for_bias and bias is not None else None,

@@ -13,7 +13,7 @@ from ..runtime import layout
 from ..runtime.device import Device
 from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div
-from . import kernels, tiles
+from . import kernels, statistics_kernels, tiles
 from .arguments import Options
 
 Step = Callable[..., None]
@@ -31,12 +31,11 @@ class Steps:
 
     def forward(self, logits: Tensor, first: int = 0) -> Step:
         """Of the logits, target, class weights, records and unreduced losses."""
-        rows, vector = layout.row_count(logits), _vector(logits)
-        if not rows:
-            return _nothing
-        tile = tiles.forward(self.device, rows, self.classes, vector)
-        shape = self._row_shape(logits, vector, tile)
-        return self._bind(kernels.cross_entropy_fwd, rows, first=first, **shape)
+        return self._by_row(kernels.cross_entropy_fwd, logits, first)
+
+    def statistics(self, logits: Tensor, first: int = 0) -> Step:
+        """Of the logits, labels, class weights and statistics."""
+        return self._by_row(statistics_kernels.row_statistics_fwd, logits, first)
 
     def reduce(self, rows: int) -> Step:
         """Of the target, class weights, records and loss. Without a loss it only counts.
@@ -50,21 +49,33 @@ class Steps:
 
     def backward(self, logits: Tensor, out_stride: int) -> Step:
         """Of the logits, target, class weights, records, loss's gradient and logits' gradient."""
-        if not logits.numel():
-            return _nothing
-        vector = _vector(logits)
-        tile = tiles.backward(self.classes, vector)
-        if (layout.dense_row_stride(logits) - out_stride) % vector:
-            vector = 1
-        programs = layout.row_count(logits) * ceil_div(self.classes, tile.block)
-        shape = self._row_shape(logits, vector, tile)
-        return self._bind(kernels.cross_entropy_bwd, programs, out_stride=out_stride, **shape)
+        alike = (layout.dense_row_stride(logits) - out_stride) % _vector(logits) == 0
+        return self._by_block(kernels.cross_entropy_bwd, logits, alike, out_stride=out_stride)
+
+    def statistics_backward(self, logits: Tensor, first: int = 0) -> Step:
+        """Of the logits, labels, class weights, statistics, their gradient and the logits'."""
+        return self._by_block(statistics_kernels.row_statistics_bwd, logits, True, first=first)
 
     def both(self, logits: Tensor, first: int) -> Step:
         """Of the logits, which become their gradient, the target, records and loss's gradient."""
         rows, vector = layout.row_count(logits), _vector(logits)
         shape = self._row_shape(logits, vector, tiles.both(self.classes, vector))
         return self._bind(kernels.cross_entropy_fwd_bwd, rows, first=first, **shape)
+
+    def _by_row(self, kernel: Any, logits: Tensor, first: int) -> Step:
+        rows, vector = layout.row_count(logits), _vector(logits)
+        if not rows:
+            return _nothing
+        tile = tiles.forward(self.device, rows, self.classes, vector)
+        return self._bind(kernel, rows, first=first, **self._row_shape(logits, vector, tile))
+
+    def _by_block(self, kernel: Any, logits: Tensor, vectors: bool, **arguments: int) -> Step:
+        if not logits.numel():
+            return _nothing
+        tile = tiles.backward(self.classes, _vector(logits))
+        programs = layout.row_count(logits) * ceil_div(self.classes, tile.block)
+        shape = self._row_shape(logits, _vector(logits) if vectors else 1, tile)
+        return self._bind(kernel, programs, **arguments, **shape)
 
     def _row_shape(self, logits: Tensor, vector: int, tile: tiles.Tile) -> dict[str, Any]:
         stride = layout.dense_row_stride(logits)

@@ -16,7 +16,7 @@ from ..runtime import checks
 from ..runtime.dispatch import is_eager, may_autocast
 from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
-from . import fused_head, head, portable, routes, short_head
+from . import fused_head, head, portable, routes, sharding, short_head
 from .arguments import OPTIONS_SCHEMA, Options, check_head, check_head_types
 from .head import Gradients, Wanted
 
@@ -103,14 +103,9 @@ def _run(*arguments: Any, early: bool) -> tuple[Tensor, Gradients]:
     return _head.run(tensors, wanted, bias is not None, early, *arguments[6:])
 
 
-def _fake_gradients(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
-    shapes = zip((x.shape, weight.shape, weight.shape[:1]), others[3], strict=True)
-    return tuple(x.new_empty(shape) if wanted else None for shape, wanted in shapes)
-
-
 def _fake(x: Tensor, weight: Tensor, target: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     loss = x.new_empty(routes.loss_shape(target, Options(*others[3:])), dtype=torch.float32)
-    grad_x, grad_weight, grad_bias = _fake_gradients(x, weight, target, *others)
+    grad_x, grad_weight, grad_bias = head.fake_gradients(x, weight, others[2])
     if grad_weight is not None and (shape := head.deferred_shape(x, weight)):
         grad_weight = x.new_empty(shape)
     return loss, grad_x, grad_weight, grad_bias
@@ -159,6 +154,7 @@ def _scaled(gradient: Tensor, grad: Tensor, expected: Tensor | None, overwrite: 
     fake=_fake,
     save=_save,
     backward=_gradients,
+    sharded=sharding.head_loss,
     saved_outputs=True,
 )
 def _head_loss(*arguments: Any) -> tuple[Tensor | None, ...]:
@@ -173,7 +169,7 @@ def _head_loss(*arguments: Any) -> tuple[Tensor | None, ...]:
 @backward_op(
     "linear_cross_entropy_backward(Tensor x, Tensor weight, Tensor target, Tensor? bias,"
     f" Tensor grad, bool[] wanted, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    fake=_fake_gradients,
+    fake=lambda x, weight, *others: head.fake_gradients(x, weight, others[3]),
 )
 def _backward(*arguments: Any) -> Gradients:
     return _run(*arguments, early=False)[1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime import checks
 from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
-from . import records, routes
+from . import records, routes, sharding
 from .arguments import OPTIONS_SCHEMA, Options, check_logits
 
 
@@ -121,6 +121,7 @@ _cross_entropy = differentiable_op(
     fake=_fake,
     save=_save,
     backward=_gradients,
+    sharded=sharding.cross_entropy,
     saved_outputs=True,
     as_custom_op=_with_every_record_defined,
 )(_loss_and_records)

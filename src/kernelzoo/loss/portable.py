@@ -38,6 +38,38 @@ class Steps:
 
         return run
 
+    def statistics(self, logits: Tensor, first: int = 0) -> Callable[..., None]:
+        def run(logits: Tensor, label: Tensor, weight: Tensor | None, statistics: Tensor) -> None:
+            for _, rows, values in self._blocks(logits, first):
+                own = label.flatten()[rows, None]
+                picked = values.where(self._one_hot(own), 0).sum(1)
+                weighted = values.new_zeros(len(values))
+                if self.options.label_smoothing:
+                    weighted = values @ self._weights(weight, values)
+                found = torch.stack([values.logsumexp(1), picked, weighted], 1)
+                as_matrix(statistics)[rows] = found.where(own != self.options.ignore_index, 0)
+
+        return run
+
+    def statistics_backward(self, logits: Tensor, first: int = 0) -> Callable[..., None]:
+        def run(logits: Tensor, label: Tensor, weight: Tensor | None, *others: Tensor) -> None:
+            statistics, grad, out = map(as_matrix, others)
+            for local, rows, values in self._blocks(logits, first):
+                own, log_sum = label.flatten()[rows, None], statistics[rows, :1]
+                on_sum, on_label, on_class = grad[rows].split(1, 1)
+                gradient = (values - log_sum.nan_to_num(torch.nan, neginf=0)).exp_().mul_(on_sum)
+                gradient += on_label * self._one_hot(own)
+                if self.options.label_smoothing:
+                    gradient += on_class * self._weights(weight, values)
+                if softcap := self.options.softcap:
+                    gradient *= 1 - (values / softcap).square_()
+                out[local] = gradient.where(own != self.options.ignore_index, 0)
+
+        return run
+
+    def _one_hot(self, labels: Tensor) -> Tensor:
+        return torch.arange(self.classes, device=labels.device) == labels
+
     def _forward(
         self,
         first: int,

@@ -10,7 +10,7 @@ from ..runtime import checks, layout
 from ..runtime.device import describe
 from ..runtime.op_routes import backward_op, differentiable_op
 from ..runtime.plans import Planned
-from . import routes
+from . import routes, sharding
 
 ACTIVATIONS = ("gelu_tanh", "gelu", "silu")
 
@@ -81,6 +81,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     fake=lambda gate, up, activation: gate.new_empty(gate.shape),
     save=_save,
     backward=lambda ctx, grad: _gradients(grad, *ctx.saved_tensors, ctx.activation),
+    sharded=sharding.activation,
 )
 def _gated_activation(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return _forward.run((gate, up), activation)

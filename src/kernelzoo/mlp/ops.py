@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.dispatch import NAMESPACE, may_autocast
+from ..runtime.dispatch import may_autocast
 from ..runtime.layout import row_count
 from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
-from . import routes
+from . import routes, sharding
 from .activation_ops import ACTIVATIONS
 
 
@@ -125,7 +125,7 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     for_projected = for_x or for_weights
     if (for_down and hidden is None) or (for_projected and projected is None):
         # The forward pass was traced while these needed no gradient.
-        recompute = getattr(torch.ops, NAMESPACE).gated_mlp
+        recompute = _gated_mlp.all_outputs  # type: ignore[attr-defined]
         _, hidden, projected = recompute(*tensors, ctx.activation, for_down, for_projected)
 
     grad_x = grad_gate = grad_up = None
@@ -147,6 +147,7 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     fake=_fake,
     save=_save,
     backward=_gradients,
+    sharded=sharding.gated_mlp,
     saved_outputs=True,
 )
 def _gated_mlp(

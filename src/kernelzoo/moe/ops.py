@@ -10,7 +10,7 @@ from ..fp8.quantize_launch import Quantize
 from ..runtime.dispatch import empty
 from ..runtime.op_routes import inference_op, records_gradient
 from ..runtime.plans import Planned
-from . import arguments, routes
+from . import arguments, routes, sharding
 from .arguments import Call, Options
 from .formats import Tokens, Weights
 from .gradients import refuse_gradients
@@ -121,6 +121,7 @@ def _plan(
     " bool apply_router_weight_on_input, int? chunk_size) -> Tensor",
     check=lambda *values: _check(Call(*values[:_TENSORS]), Options(*values[_TENSORS:])),
     fake=lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
+    sharded=sharding.fused_moe,
 )
 def _fused_moe(*values: Any) -> Tensor:
     call = Call(*values[:_TENSORS])

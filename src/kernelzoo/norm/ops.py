@@ -1,6 +1,7 @@
 """The public norm functions, with their checks, custom ops and autograd."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..runtime.device import describe
 from ..runtime.in_place import guard_writes, reject_grad
 from ..runtime.op_routes import backward_op, differentiable_op, inference_op
 from ..runtime.plans import Planned
-from . import launch, portable
+from . import launch, portable, sharding
 from .dtypes import output_dtypes
 
 
@@ -41,13 +42,24 @@ def add_rms_norm(
     return result
 
 
-def fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+def fused_add_rmsnorm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool | None = None,
+) -> None:
     """Add and normalise in place, for inference, with FlashInfer's contract.
 
     With s = input + residual in fp32, `residual` becomes round(s) and `input` becomes
-    round(s * rsqrt(mean(s²) + eps) * weight).
+    round(s * rsqrt(mean(s²) + eps) * weight). It uses programmatic dependent launch where the GPU
+    has it, unless `enable_pdl` is False.
     """
-    _fused_add_rmsnorm(input, residual, weight, eps)
+    if enable_pdl is None or enable_pdl is True:
+        _fused_add_rmsnorm(input, residual, weight, eps)
+    else:
+        checks.flag("enable_pdl", enable_pdl)
+        _fused_add_rmsnorm_without_pdl(input, residual, weight, eps)
 
 
 def _check(weight: Tensor, eps: float, weight_offset: float, **rows: Tensor) -> None:
@@ -84,14 +96,14 @@ def forward_plans(
 
 
 @Planned
-def _in_place(tensors: tuple[Tensor, ...], eps: float) -> Callable[..., None]:
+def _in_place(tensors: tuple[Tensor, ...], eps: float, pdl: bool) -> Callable[..., None]:
     input, residual, weight = tensors
     _check_in_place(input, residual, weight, eps)
     run: Callable[..., None]
     if (device := describe(input.device)) is None:
         run = partial(portable.in_place, eps=eps)
     else:
-        run = launch.in_place(device, input, residual, weight, float(eps))
+        run = launch.in_place(replace(device, allow_pdl=pdl), input, residual, weight, float(eps))
     return guard_writes(
         run, written={"input": input, "residual": residual}, read={"weight": weight}
     )
@@ -155,6 +167,7 @@ def _fake_gradients(*arguments: Any) -> tuple[Tensor, Tensor | None]:
     fake=lambda x, *others: _fake(x, None, *others)[0],
     save=lambda ctx, inputs, output: _save(ctx, *inputs),
     backward=lambda ctx, grad: _gradients(ctx, grad, None, ctx.needs_input_grad[1]),
+    sharded=sharding.rms_norm,
 )
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     return forward_plans.run((x, weight), eps, offset)[0]
@@ -167,6 +180,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     fake=_fake,
     save=lambda ctx, inputs, output: _save(ctx, output[1], *inputs[2:]),
     backward=_add_gradients,
+    sharded=sharding.add_rms_norm,
 )
 def _add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float
@@ -174,15 +188,23 @@ def _add_rms_norm(
     return forward_plans.run((x, weight, residual), eps, offset)
 
 
-@inference_op(
-    "fused_add_rmsnorm(Tensor(a0!) input, Tensor(a1!) residual, Tensor weight, float eps) -> ()",
-    check=_check_in_place,
-    fake=lambda *arguments: None,
-)
-def _fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
-    if input.requires_grad or residual.requires_grad:  # A plan does not know the grad mode.
-        reject_grad("add_rms_norm", input=input, residual=residual)
-    _in_place.run((input, residual, weight), eps)
+def _in_place_op(name: str, pdl: bool) -> Callable[..., None]:
+    @inference_op(
+        f"{name}(Tensor(a0!) input, Tensor(a1!) residual, Tensor weight, float eps) -> ()",
+        check=_check_in_place,
+        fake=lambda *arguments: None,
+        sharded=sharding.in_place,
+    )
+    def run(input: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+        if input.requires_grad or residual.requires_grad:  # A plan does not know the grad mode.
+            reject_grad("add_rms_norm", input=input, residual=residual)
+        _in_place.run((input, residual, weight), eps, pdl)
+
+    return run
+
+
+_fused_add_rmsnorm = _in_place_op("fused_add_rmsnorm", pdl=True)
+_fused_add_rmsnorm_without_pdl = _in_place_op("fused_add_rmsnorm_without_pdl", pdl=False)
 
 
 @backward_op(

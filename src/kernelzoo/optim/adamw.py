@@ -8,17 +8,23 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..runtime import checks, layout
+from ..runtime.dispatch import mark_written
+from ..runtime.sharding import is_dtensor
 from .plan import Plan, Work
 from .records import Settings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW(..., fused=True)`, with one kernel for all of a group's tensors.
 
     Arithmetic is fp32, and the moments are stored in each parameter's dtype. State dicts load
-    into torch's optimizer and back.
+    into torch's optimizer and back. Each rank updates its own shard of a DTensor.
+
+    `foreach`, `fused` and `capturable` choose among torch's implementations. Here there is one,
+    which is all three, so any combination that torch allows is accepted.
     """
 
     def __init__(
@@ -31,10 +37,29 @@ class AdamW(torch.optim.AdamW):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        flags = {"foreach": foreach, "capturable": capturable, "fused": fused}
+        for name, value in flags.items():
+            checks.flag(name, False if value is None else value)
+        if foreach and fused:
+            raise ValueError("foreach and fused are both True; expected at most one, as in torch")
+        if differentiable:
+            raise ValueError("differentiable is True; expected False, or torch.optim.AdamW")
         # `fused` has torch keep step counts on the device, and a GradScaler hand over its scale.
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, fused=True
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            maximize=maximize,
+            capturable=capturable,
+            fused=True,
         )
         self._plans: dict[int, Plan] = {}
 
@@ -55,7 +80,7 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def _step(self) -> None:
-        scaling = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
+        scaling = [_local(getattr(self, name, None)) for name in ("grad_scale", "found_inf")]
         ready = []
         for index, group in enumerate(self.param_groups):
             params = [param for param in group["params"] if param.grad is not None]
@@ -64,43 +89,76 @@ class AdamW(torch.optim.AdamW):
             grads, states = [p.grad for p in params], [self.state[p] for p in params]
             settings = _settings(index, group, *scaling)
             work = Work(params, grads, states, group["amsgrad"], group["maximize"], settings)
-            plan = self._plans.get(index)
-            if plan is None or not plan.fits(work):
+            plan, own = self._plans.get(index), _local_work(work)
+            if plan is None or not plan.fits(own):
                 for param, grad, state in zip(params, grads, states, strict=True):
                     name = f"a parameter of group {index} with shape {list(param.shape)}"
                     _check(name, param, grad)
                     _prepare(name, param, state, work.amsgrad)
-                plan = self._plans[index] = Plan(work)
-            ready.append((plan, work))
-        for plan, work in ready:  # Only now, when no group can raise any more.
+                own = _local_work(work)
+                plan = self._plans[index] = Plan(own)
+            ready.append((plan, own, params))
+        for plan, work, params in ready:  # Only now, when no group can raise any more.
             plan.run(work)
+            mark_written(tuple(params))
+
+
+def _local(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
+
+
+def _placed_like(param: Any, tensor: Any) -> Any:
+    """A gradient may still be a partial sum."""
+    if is_dtensor(param) and is_dtensor(tensor) and tensor.placements != param.placements:
+        return tensor.redistribute(placements=param.placements)
+    return tensor
+
+
+def _local_work(work: Work) -> Work:
+    if _PLAIN.issuperset(map(type, work.params)):
+        return work
+    pairs = zip(work.params, work.grads, strict=True)
+    return work._replace(
+        params=[*map(_local, work.params)],
+        grads=[_local(_placed_like(param, grad)) for param, grad in pairs],
+        states=[{name: _local(value) for name, value in state.items()} for state in work.states],
+    )
 
 
 def _check(name: str, param: Tensor, grad: Tensor) -> None:
     for tensor in (param, grad):
-        if type(tensor) not in (Tensor, torch.nn.Parameter):
-            raise TypeError(
-                f"{name} is or has a {type(tensor).__name__}; expected plain tensors "
-                "(torch.optim.AdamW takes sharded ones)"
-            )
+        if type(_local(tensor)) not in _PLAIN:
+            kind = type(_local(tensor)).__name__
+            raise TypeError(f"{name} is or has a {kind}; expected plain tensors or DTensors")
+    _check_sharded_alike(f"the gradient of {name}", grad, param)
     checks.float_tensors(**{name: param, f"the gradient of {name}": grad})
     checks.shape(f"the gradient of {name}", grad, param.shape, "like the parameter")
-    if layout.overlaps_itself(param):
+    if layout.overlaps_itself(_local(param)):
         raise ValueError(f"{name} has elements that overlap; expected one to overwrite")
+
+
+def _check_sharded_alike(name: str, tensor: Any, param: Any) -> None:
+    found, wanted = (t.device_mesh if is_dtensor(t) else "no device mesh" for t in (tensor, param))
+    if found != wanted:
+        raise ValueError(f"{name} is on {found}; expected {wanted}, like the parameter")
 
 
 def _prepare(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> None:
     """Make a parameter's state, or bring it into the form that the kernels take."""
-    step = torch.as_tensor(state["step"]) if "step" in state else param.new_zeros(())
-    state["step"] = step.to(param.device, torch.float32)
-    form = torch.empty_like(param, device="meta")
+    own = _local(param)
+    step = torch.as_tensor(_local(state["step"])) if "step" in state else own.new_zeros(())
+    state["step"] = step.to(own.device, torch.float32)
+    form = torch.empty_like(own, device="meta")
     for moment in _MOMENTS[: 3 if amsgrad else 2]:
         if (old := state.get(moment)) is None:
             state[moment] = torch.zeros_like(param)
             continue
         checks.shape(f"{moment} of {name}", old, param.shape, "like the parameter")
-        if (old.dtype, old.device) != (param.dtype, param.device) or not layout.dense_alike(
-            old, form
+        _check_sharded_alike(f"{moment} of {name}", old, param)
+        old = state[moment] = _placed_like(param, old)
+        held = _local(old)
+        if (held.dtype, held.device) != (own.dtype, own.device) or not layout.dense_alike(
+            held, form
         ):
             state[moment] = torch.empty_like(param).copy_(old)
 

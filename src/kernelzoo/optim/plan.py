@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.device import describe
-from ..runtime.dispatch import mark_written, matcher
+from ..runtime.dispatch import matcher
 from ..runtime.layout import dense_alike
 from . import launch, portable
 from .records import Settings, Slot
@@ -76,7 +76,6 @@ class Plan:
             update([work.grads[place] for place in batch], work.settings)
         for place in self._alone:
             _update_alone(work.slot(place), work.grads[place], work)
-        mark_written(tuple(work.params))
 
 
 def _update_alone(slot: Slot, grad: Tensor, work: Work) -> None:

@@ -27,20 +27,22 @@ def rotate(device: Device, examples: tuple[Tensor, ...], backward: bool) -> Call
         axes = ("batch", "head", "position") if tensor.dim() == 4 else ("batch", "position")
         for axis, size, stride in zip(axes, seen.shape, seen.stride(), strict=False):
             strides[f"{name}_{axis}_stride"] = stride if size > 1 else 0
-    block = power_of_two(width // 2)
-    rows = min(max(1, _TILE_PAIRS // block), power_of_two(max(q_heads, k_heads)))
+    half, pairs = examples[2].shape[2] // 2, power_of_two(width // 2)
+    rows = min(max(1, _TILE_PAIRS // pairs), power_of_two(max(q_heads, k_heads)))
     launch = Launch(
         kernels.rope,
         (batch * positions * (ceil_div(q_heads, rows) + ceil_div(k_heads, rows)),),
         device,
-        warps=min(max(1, rows * block // _PAIRS_PER_WARP), 16),
+        warps=min(max(1, rows * pairs // _PAIRS_PER_WARP), 16),
         positions=positions,
         Q_HEADS=q_heads,
         K_HEADS=k_heads,
-        HALF=width // 2,
+        WIDTH=width,
+        HALF=half,
         ALIGN=layout.alignment(*strides.values()),
         ROWS=rows,
-        BLOCK=block,
+        BLOCK=power_of_two(half),
+        REST=power_of_two(width - 2 * half) if 2 * half < width else 0,
         BACKWARD=backward,
         **strides,
     ).run

@@ -11,7 +11,7 @@ from ..runtime import checks, dispatch
 from ..runtime.device import describe
 from ..runtime.op_routes import differentiable_op
 from ..runtime.plans import Planned
-from . import launch, portable
+from . import launch, portable, sharding
 
 Pair = tuple[Tensor, Tensor]
 
@@ -21,6 +21,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
 
     q and k are [batch, heads, positions, width], and may differ in heads. cos and sin are
     [batch or 1, positions, width]. Each result has its input's dtype, promoted with that of cos.
+    Narrower tables rotate only the first columns of each head, and the others pass through.
     """
     try:
         trains_tables = cos.requires_grad or sin.requires_grad
@@ -35,6 +36,12 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     return result
 
 
+def rope_unpromoted(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    """`rope` for constant tables, with each result in its input's dtype."""
+    result: Pair = _rope(q, k, cos, sin, q.dtype, k.dtype, False)
+    return result
+
+
 def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     checks.float_tensors(q=q, k=k, cos=cos, sin=sin)
     for name, tensor in (("q", q), ("k", k)):
@@ -46,7 +53,13 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
     batch, _, positions, width = q.shape
     checks.shape("k", k, (batch, k.shape[1], positions, width), "like q but for its heads")
     tables = 1 if cos.dim() == 3 and cos.shape[0] == 1 else batch
-    checks.shape("cos", cos, (tables, positions, width), "q's batch (or 1), positions and width")
+    partial_width = cos.dim() == 3 and 0 < cos.shape[2] < width and cos.shape[2] % 2 == 0
+    checks.shape(
+        "cos",
+        cos,
+        (tables, positions, cos.shape[2] if partial_width else width),
+        "q's batch (or 1), positions and width (or a smaller even width)",
+    )
     checks.shape("sin", sin, cos.shape, "like cos")
     checks.dtype("sin", sin, cos.dtype, "like cos")
 
@@ -107,6 +120,7 @@ def _gradients(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> Pair:
     fake=_fake,
     save=_save,
     backward=_gradients,
+    sharded=sharding.rope,
 )
 def _rope(
     q: Tensor,

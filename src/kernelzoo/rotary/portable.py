@@ -11,6 +11,8 @@ def rotate(
     sin_low, sin_high = sin[:, None].float().tensor_split(2, -1)
     if backward:
         sin_low, sin_high = -sin_high, -sin_low
+    width = cos.shape[-1]
     for heads, out in ((q, q_out), (k, k_out)):
-        low, high = heads.detach().float().tensor_split(2, -1)
-        out.copy_(torch.cat([low * cos_low - high * sin_low, high * cos_high + low * sin_high], -1))
+        low, high, rest = heads.detach().float().tensor_split([width // 2, width], -1)
+        rotated = low * cos_low - high * sin_low, high * cos_high + low * sin_high
+        out.copy_(torch.cat([*rotated, rest], -1))

@@ -17,11 +17,12 @@ class Device:
     sm_count: int
     shared_bytes: int
     """The most shared memory that one program (a CTA) can have."""
+    allow_pdl: bool = True
 
     @property
     def pdl(self) -> bool:
-        """Whether it has programmatic dependent launch: see `pdl.py`."""
-        return self.capability >= 90
+        """Whether launches use programmatic dependent launch: see `pdl.py`."""
+        return self.allow_pdl and self.capability >= 90
 
     @property
     def fp8(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._dynamo import guards
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 NAMESPACE = __name__.split(".")[-3]
@@ -14,7 +15,9 @@ NAMESPACE = __name__.split(".")[-3]
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _OPTIONAL_TYPES = _PLAIN_TYPES | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_functorch_active = torch._C._are_functorch_transforms_active
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
+"""Whether a function transform of `torch.func` is running."""
+unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _jit_tracing = torch._C._is_tracing
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _modules = torch.nn.modules.module
@@ -41,7 +44,15 @@ def is_eager(tensors: Iterable[object], optional: Iterable[object] = ()) -> bool
         not is_compiling()
         and _PLAIN_TYPES.issuperset(map(type, tensors))
         and (not optional or _OPTIONAL_TYPES.issuperset(map(type, optional)))
-        and not (_dispatch_modes() or _functorch_active() or _jit_tracing())
+        and not (_dispatch_modes() or transforming() or _jit_tracing())
+        and forward_ad._current_level < 0
+    )
+
+
+def has_tangent(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether forward-mode differentiation is tracking any of these."""
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     )
 
 

@@ -6,6 +6,9 @@
 3. Under `torch.compile`, `torch.export`, a dispatch mode or a tensor subclass, the call goes
    through a registered custom op, which is what those need to see.
 
+On the third route, DTensors first go to the op's `sharded` rule, which is given the op itself and
+then the arguments (see `sharding.py`). `torch.func` gets a wrapper (see `transforms.py`).
+
 Each decorator takes the custom op's schema and returns a function that picks the route. Arguments
 are positional, as in the schema, with the tensors first. Parameters with defaults are extras for
 the eager routes, such as permission to overwrite a buffer. The custom op never receives them.
@@ -23,8 +26,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .dispatch import NAMESPACE, Signature, any_requires_grad, eager_apply, is_eager, keeps_graph
+from .dispatch import (
+    NAMESPACE,
+    Signature,
+    any_requires_grad,
+    eager_apply,
+    has_tangent,
+    is_eager,
+    keeps_graph,
+    transforming,
+)
+from .sharding import any_dtensor
+from .transforms import refuse_tangents, transformable
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -42,7 +57,7 @@ _INFERENCE = """
 # Autograd spends time on each argument, so all but the tensors reach it as one.
 _DIFFERENTIABLE = """
     if not is_eager(({required}), ({optional})):
-        return traced({arguments}){pick}
+        return traced({arguments})
     if torch.is_grad_enabled() and any_requires_grad({required} {optional}):
         return apply({required} {optional} (({arguments}), ({extras})))
     return run({arguments}){pick}
@@ -55,7 +70,7 @@ _BACKWARD = """
 
 
 def inference_op(
-    schema: str, *, check: Function, fake: Function, fp8_as_bytes: bool = False
+    schema: str, *, check: Function, fake: Function, sharded: Function, fp8_as_bytes: bool = False
 ) -> Decorator:
     """Define an op whose outputs carry no gradient. Its extras are optional tensors.
 
@@ -73,13 +88,17 @@ def inference_op(
 
         def traced(*arguments: Any, **extras: Any) -> Any:
             check(*arguments, **extras)
+            if any_dtensor(arguments):
+                return sharded(routed, *arguments)
+            _check_tangents(signature.name, arguments)
             inputs = [
                 value.detach() if isinstance(value, Tensor) and place not in written else value
                 for place, value in enumerate(arguments)
             ]
             return custom_op(*(_viewed(inputs, _FP8, torch.uint8) if fp8_as_bytes else inputs))
 
-        return _router(_INFERENCE, signature, _extras(run), run=run, traced=traced)
+        routed = _router(_INFERENCE, signature, _extras(run), run=run, traced=traced)
+        return routed
 
     return define
 
@@ -91,6 +110,7 @@ def differentiable_op(
     fake: Function,
     save: Function,
     backward: Function,
+    sharded: Function | None,
     saved_outputs: bool = False,
     as_custom_op: Function | None = None,
 ) -> Decorator:
@@ -99,7 +119,9 @@ def differentiable_op(
     `save(ctx, inputs, output, *extras)` stores what `backward(ctx, *grads)` needs. That returns
     a tuple with the gradients of the leading inputs. With
     `saved_outputs`, every output after the first is only for `save`, and callers do not get it.
+    A backward pass that needs them again calls the op's `all_outputs`.
     `as_custom_op` is what the custom op runs, if it has to do more than the eager routes.
+    `sharded` is None for an op that only ever gets local tensors.
     """
     signature = Signature.parse(schema)
 
@@ -109,8 +131,11 @@ def differentiable_op(
         found = backward(ctx, *grads)
         return found + nones[len(found) :]
 
+    def leading_gradients(ctx: Any, *grads: Tensor | None) -> Any:
+        return backward(ctx, grads[0]) if saved_outputs else backward(ctx, *grads)
+
     def custom_op_backward(ctx: Any, *grads: Tensor | None) -> Any:
-        found = backward(ctx, grads[0]) if saved_outputs else backward(ctx, *grads)
+        found = leading_gradients(ctx, *grads)
         return found + (None,) * (len(signature.arguments) - len(found))
 
     def save_for_custom_op(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -132,13 +157,19 @@ def differentiable_op(
         apply = eager_apply(type(class_name, (torch.autograd.Function,), methods))
         custom_op = _register(schema, as_custom_op or run, fake)
         custom_op.register_autograd(custom_op_backward, setup_context=save_for_custom_op)
+        all_outputs = _dispatching(signature.name, custom_op, save_for_custom_op, leading_gradients)
 
         def traced(*arguments: Any) -> Any:
             check(*arguments)
-            return custom_op(*arguments)
+            if sharded and any_dtensor(arguments):
+                return sharded(routed, *arguments)
+            output = all_outputs(*arguments)
+            return output[0] if saved_outputs else output
 
         source = _DIFFERENTIABLE.replace("{pick}", "[0]" if saved_outputs else "")
-        return _router(source, signature, _extras(save), run=run, traced=traced, apply=apply)
+        routed = _router(source, signature, _extras(save), run=run, traced=traced, apply=apply)
+        vars(routed)["all_outputs"] = all_outputs
+        return routed
 
     return define
 
@@ -151,8 +182,9 @@ def backward_op(schema: str, *, fake: Function) -> Decorator:
     """
 
     def define(run: Function) -> Function:
-        custom_op = _register(schema, run, fake)
-        return _router(_BACKWARD, Signature.parse(schema), _extras(run), run=run, traced=custom_op)
+        signature = Signature.parse(schema)
+        traced = _dispatching(signature.name, _register(schema, run, fake))
+        return _router(_BACKWARD, signature, _extras(run), run=run, traced=traced)
 
     return define
 
@@ -176,6 +208,24 @@ def records_gradient(*values: object) -> bool:
             if getattr(value, "requires_grad", False):
                 return True
     return False
+
+
+def _dispatching(name: str, custom_op: Function, *autograd: Function) -> Function:
+    transformed = transformable(name, custom_op, *autograd)
+
+    def call(*arguments: Any) -> Any:
+        if not is_compiling() and transforming():
+            return transformed(*arguments)
+        _check_tangents(name, arguments)
+        return custom_op(*arguments)
+
+    return call
+
+
+def _check_tangents(name: str, arguments: tuple[Any, ...]) -> None:
+    lists = [value if isinstance(value, list) else [value] for value in arguments]
+    if has_tangent([value for values in lists for value in values if isinstance(value, Tensor)]):
+        refuse_tangents(name)
 
 
 def _extras(function: Function) -> dict[str, Any]:
