@@ -3,8 +3,9 @@
 from . import moe, nn, optim
 from .fp8.ops import fp8_ffn_gated, fp8_ffn_residual
 from .fp8.quantize_ops import quantize_fp8
+from .integrations.classes import unpatch
 from .integrations.experts import register_experts
-from .integrations.patching import patch, unpatch
+from .integrations.patching import patch
 from .loss.linear_ops import linear_cross_entropy
 from .loss.ops import cross_entropy
 from .mlp.activation_ops import geglu, swiglu

@@ -1,100 +1,265 @@
-"""The loss of a patched `...ForCausalLM`, which follows transformers' `ForCausalLMLoss`."""
+"""A language model's head and loss as one op, which never holds all the logits.
+
+The model's own `forward` runs, with a head that returns lazy logits. They record any scaling and
+capping on their way to `loss_function`, so no model needs a rule of its own.
+"""
 
 import inspect
+import math
 import sys
-from functools import wraps
-from typing import Any
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..loss.arguments import Options
-from ..loss.linear_ops import head_loss
-from ..loss.ops import cross_entropy
-from ..runtime.dispatch import is_plain_linear
+from ..runtime import checks
+from ..runtime.dispatch import is_unhooked
+from ..runtime.recompute import remembered
+from ..runtime.sharding import is_dtensor
+from .causal_loss import loss_of_hidden, loss_of_logits
+from .forwards import RECIPE, StandIn, View, innermost, redecorated, stock_class
+from .lazy import Lazy, computed
+from .probing import Mismatch, agree, attempt, parameter_names, pattern, replica
+from .wrappers import linear_obstacle, only_places_weights, parallel_of, with_weights
+
+_STAY_LAZY = "lazy"
+"""The `skip_logits` with which a model calls the language model inside it."""
+
+
+class Recipe(NamedTuple):
+    head: str
+    """The name of a child: the linear layer, or a language model that has it."""
+    nested: bool
+    obstacle: str | None
+    """Why the model needs the logits themselves."""
+
+
+class Logits(Lazy):
+    """`after * tanh(before * head(hidden))`, or `before * head(hidden)` if `after` is None."""
+
+    def __init__(
+        self, head: Any, hidden: Tensor, before: float = 1.0, after: float | None = None
+    ) -> None:
+        self.head, self.hidden, self.before, self.after = head, hidden, before, after
+        self.device, self.shape = hidden.device, torch.Size((*hidden.shape[:-1], head.out_features))
+        self.widened = False
+        self.result: Tensor | None = None
+
+    def value(self) -> Tensor:
+        if self.result is None:
+            logits: Tensor = self.head(self.hidden)
+            logits = logits.float() if self.widened else logits
+            logits = logits if self.before == 1 else logits * self.before
+            self.result = logits if self.after is None else logits.tanh() * self.after
+        return self.result
+
+    def record(self, name: str, *operands: Any) -> "Logits | None":
+        before, after = self.before, self.after
+        scales = len(operands) == 1 and isinstance(operands[0], int | float) and operands[0] > 0
+        if self.result is not None:
+            return None
+        if scales and name in ("mul", "rmul", "truediv"):
+            factor = operands[0] if "mul" in name else 1 / operands[0]
+            before, after = (before * factor, None) if after is None else (before, after * factor)
+        elif name == "tanh" and after is None:
+            after = 1.0
+        elif name != "float":
+            return None
+        later = Logits(self.head, self.hidden, before, after)
+        later.widened = self.widened or name == "float"
+        return later
+
+    def float(self) -> Any:
+        return self.record("float") or self.value().float()
+
+
+def is_candidate(module: Any) -> bool:
+    stock = stock_class(module)
+    return (
+        isinstance(getattr(stock, "loss_function", None), property)
+        and "labels" in parameter_names(stock.forward)
+        and module.get_output_embeddings() is not None
+    )
+
+
+def recognise(model: Any) -> Recipe:
+    if stock_class(model).loss_function.fget(model) is not _usual_loss():
+        raise Mismatch("its loss_function is not transformers' ForCausalLMLoss")
+    head = model.get_output_embeddings()
+    path = next((name for name, child in model.named_modules() if child is head), "")
+    name, _, rest = path.partition(".")
+    inner = vars(getattr(model, name, model)).get(RECIPE) if rest else None
+    recipe = Recipe(name, bool(rest), None)
+    seen = _logits_at_the_loss(model, recipe, lazily=False)
+    if rest and not (isinstance(inner, Recipe) and inner.obstacle is None):
+        return recipe._replace(obstacle=f"{name} has steps of its own round the linear layer")
+    try:
+        if agree([_logits_at_the_loss(model, recipe, lazily=True)], [seen]):
+            return recipe
+    except Mismatch as reason:
+        return recipe._replace(obstacle=str(reason))
+    return recipe._replace(obstacle="its forward does more to the logits than scale and cap them")
+
+
+def _usual_loss() -> Any:
+    """A model's own package has been imported, so transformers need not be imported here."""
+    return sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+
+
+class _Outputs:
+    """A stand-in for what a base model returns, with nothing but its first item."""
+
+    def __init__(self, first: Any) -> None:
+        self.last_hidden_state = self.logits = first
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return (self.logits,)[index]
+
+    def __getattr__(self, name: str) -> Any:
+        return None
+
+    def get(self, name: str, default: object = None) -> object:
+        return default
+
+
+def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor:
+    """Run the model's `forward` round a stand-in for its layers, with logits that reach any cap."""
+    hidden = pattern(1, 3, 8) * torch.tensor([1, 30, 1e5], dtype=torch.float32)[:, None]
+    labels, seen, head_calls = torch.zeros(1, 3, dtype=torch.long), [], []
+
+    def project(hidden: Tensor) -> Tensor:
+        head_calls.append(hidden)
+        return 2 * hidden.flip(-1)
+
+    def loss_function(logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+        seen.append(logits)
+        return hidden.new_zeros(())
+
+    def base(child: Module, *args: Any, **kwargs: Any) -> _Outputs:
+        return _Outputs(hidden)
+
+    vars(project)["out_features"] = hidden.shape[-1]
+    logits: Any = partial(Logits, project) if lazily else project
+    stand_ins = {name: StandIn(child, base) for name, child in model.named_children()}
+    stand_ins[recipe.head] = StandIn(
+        getattr(model, recipe.head),
+        lambda _, x=hidden, **__: _Outputs(logits(x)) if recipe.nested else logits(x),
+    )
+    forward = innermost(stock_class(model))
+    takes_embeddings = "inputs_embeds" in parameter_names(forward)
+    inputs = {"inputs_embeds": hidden} if takes_embeddings else {"input_ids": labels}
+    view = View(replica(model, True, stand_ins), {"loss_function": loss_function})
+    attempt(forward, view, **inputs, labels=labels)
+    if len(seen) != 1:
+        raise Mismatch("its forward computes the loss without loss_function")
+    if lazily and (head_calls or not isinstance(seen[0], Logits)):
+        raise Mismatch("its forward does more with the logits than scale and cap them")
+    result: Tensor = computed(seen[0])
+    return result
 
 
 def members(stock: Any, keep_logits: bool) -> dict[str, Any]:
-    """Return what the patched class has in place of the members of `stock`."""
-    names = list(inspect.signature(stock.forward).parameters)[1:]
-    modeling = sys.modules[inspect.unwrap(stock.forward).__module__]
-    output_class = modeling.CausalLMOutputWithPast
-    # The others ignore the setting, if their config happens to have it.
-    capped = modeling.__name__.endswith("gemma2")
-    chosen_loss = stock.loss_function.fget
-    usual_loss = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+    body, chosen_loss, usual_loss = innermost(stock), stock.loss_function.fget, _usual_loss()
+    names = list(inspect.signature(body).parameters)[1:]
 
     def loss_function(self: Any) -> Any:
         chosen = chosen_loss(self)
-        return _loss_of_logits if chosen is usual_loss else chosen
+        return loss_of_logits if chosen is usual_loss else chosen
 
-    @wraps(stock.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @wraps(body)
+    def forward(self: Any, *args: Any, skip_logits: Any = None, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
-        kept = given.pop("logits_to_keep", 0)
-        if not (
-            given.get("labels") is not None
-            and self.training
-            and isinstance(kept, int)
-            and kept == 0
-            # False too for a bound copy of this method that has outlived `unpatch`.
-            and self.loss_function is _loss_of_logits
-            and is_plain_linear(self.lm_head)
-        ):
-            return stock.forward(self, *args, **kwargs)
-        labels, return_dict = given.pop("labels"), given.pop("return_dict", None)
-        outputs = self.model(**given, return_dict=True)
-        softcap = self.config.final_logit_softcapping if capped else None
-        loss = _loss_of_hidden(
-            outputs.last_hidden_state, self.lm_head.weight, labels, softcap, given
-        )
-        others = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
-        result = output_class(loss=loss, **others)
-        as_dict = self.config.return_dict if return_dict is None else return_dict
-        return result if as_dict else result.to_tuple()
+        # A bound copy of this method may have outlived `unpatch`.
+        if not (hasattr(self, RECIPE) and _skips(self, given, skip_logits, keep_logits)):
+            return body(self, *args, **kwargs)
+        recipe = self._kernelzoo_recipe
+        head = StandIn(getattr(self, recipe.head), _inner_model if recipe.nested else Logits)
+        stand_ins = {recipe.head: head, "loss_function": partial(_loss, self.loss_function)}
+        result = body(View(self, stand_ins), *args, **kwargs)
+        return result if skip_logits == _STAY_LAZY else _without_logits(result)
 
-    found = {"loss_function": property(loss_function, stock.loss_function.fset)}
-    return found if keep_logits else found | {"forward": forward}
+    return {
+        "forward": redecorated(stock.forward, forward),
+        "loss_function": property(loss_function, stock.loss_function.fset),
+    }
 
 
-def _loss_of_logits(
-    logits: Tensor,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **for_other_layers: Any,
-) -> Tensor:
-    target = _target(logits, labels, shift_labels, ignore_index)
-    if num_items_in_batch is None:
-        return cross_entropy(logits, target, ignore_index=ignore_index)
-    total = cross_entropy(logits, target, ignore_index=ignore_index, reduction="sum")
-    return total * _share(num_items_in_batch, total.device)
+def _skips(model: Any, given: dict[str, Any], skip_logits: Any, keep_logits: bool) -> bool:
+    if skip_logits is None:
+        kept = given.get("logits_to_keep", 0)
+        wanted = given.get("labels") is not None and model.training and not keep_logits
+        wanted = wanted and isinstance(kept, int) and kept == 0
+        return wanted and remembered(model, _obstacle(model) is None)
+    if skip_logits == _STAY_LAZY:
+        return True
+    checks.flag("skip_logits", skip_logits)
+    if skip_logits and given.get("labels") is None:
+        raise ValueError("skip_logits is True and labels is None; expected labels to score")
+    if skip_logits and (obstacle := model._kernelzoo_recipe.obstacle):
+        raise ValueError(f"skip_logits is True, but {obstacle}; expected False for this model")
+    return bool(skip_logits)
 
 
-def _loss_of_hidden(
-    hidden: Tensor, weight: Tensor, labels: Tensor, softcap: float | None, given: dict[str, Any]
-) -> Tensor:
-    ignore_index, items = given.get("ignore_index", -100), given.get("num_items_in_batch")
-    target = _target(hidden, labels, given.get("shift_labels"), ignore_index)
-    options = Options(ignore_index, "mean" if items is None else "sum", 0.0, softcap, 0.0)
-    if items is None:
-        return head_loss(hidden, weight, target, None, None, options)
-    share = _share(items, hidden.device)
-    return head_loss(hidden, weight, target, None, share.reshape(()), options) * share
+def _inner_model(model: Module, *args: Any, **kwargs: Any) -> Any:
+    if is_unhooked(model):  # Otherwise its head's weights may be in place only during the call.
+        kwargs["skip_logits"] = _STAY_LAZY
+    return model(*args, **kwargs)
 
 
-def _target(rows: Tensor, labels: Tensor, shifted: Tensor | None, ignore_index: int) -> Tensor:
-    """Return for each row the label that it predicts, which is the next position's."""
-    if shifted is None:
-        shifted = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    if shifted.numel() == rows.shape[:-1].numel():  # If not, the loss says what it expected.
-        shifted = shifted.reshape(rows.shape[:-1])
-    return shifted.to(rows.device)
+def _loss(chosen: Callable[..., Tensor], logits: Any, *args: Any, **kwargs: Any) -> Tensor:
+    fusable = chosen is loss_of_logits and isinstance(logits, Logits) and logits.result is None
+    if not fusable or remembered(logits.head, _head_obstacle(logits.head)):
+        return chosen(computed(logits), *args, **kwargs)
+    head, softcap = logits.head, logits.after
+    scale = logits.before * (softcap or 1.0)
+    parallel = None if is_unhooked(head) else parallel_of(head, beside_fsdp=True)
+
+    def fused(hidden: Tensor) -> Tensor:
+        weight, bias = head.weight, head.bias
+        if is_dtensor(weight) and not (parallel or is_dtensor(hidden)):
+            raise ValueError("the head's weight is a DTensor; expected its input to be one too")
+        if not math.isclose(scale, 1.0, rel_tol=1e-12):
+            hidden, bias = hidden * scale, None if bias is None else bias * scale
+        hidden = parallel.enter(hidden) if parallel else hidden
+        return loss_of_hidden(hidden, weight, bias, softcap, *args, **kwargs)
+
+    return with_weights(head, fused, logits.hidden)
 
 
-def _share(items: Tensor | int, device: torch.device) -> Tensor:
-    if isinstance(items, Tensor):
-        return items.to(device, torch.float32).reciprocal()
-    return torch.full((), items, dtype=torch.float32, device=device).reciprocal()
+def _without_logits(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(item for item in result if not isinstance(item, Logits))
+    return type(result)(**{name: item for name, item in result.items() if name != "logits"})
+
+
+def _obstacle(model: Any) -> str | None:
+    """Say why a training step has to compute the logits."""
+    recipe: Recipe = model._kernelzoo_recipe
+    child = getattr(model, recipe.head)
+    if recipe.obstacle:
+        return recipe.obstacle
+    if model.loss_function is not loss_of_logits:
+        return "loss_function has been replaced"
+    if recipe.nested:
+        return _obstacle(child) if is_unhooked(child) else f"{recipe.head} has hooks"
+    obstacle = _head_obstacle(child)
+    return obstacle and f"{recipe.head} {obstacle}"
+
+
+def _head_obstacle(head: Module) -> str | None:
+    if obstacle := linear_obstacle(head, bias=True):
+        return obstacle
+    if is_unhooked(head) or only_places_weights(head):
+        return None
+    parallel = parallel_of(head, beside_fsdp=True)
+    if parallel and parallel.style == "column" and not (parallel.local and parallel.splits_output):
+        return None
+    return "has hooks"
+
+
+def limit(model: Any) -> str | None:
+    obstacle = _obstacle(model)
+    return obstacle and f"it computes all the logits, since {obstacle}"

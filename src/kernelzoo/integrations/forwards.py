@@ -1,62 +1,112 @@
-"""What a patched model's norms, MLPs and attention layers run."""
+"""Ways to reuse a module's own `forward`, whose arguments and steps change between releases."""
 
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
 from types import CellType, FunctionType
 from typing import Any
 
-from torch import Tensor
+from ..runtime.recompute import cells_of, closure_of
 
-from ..nn.mlp import run_mlp
-from ..norm.ops import rms_norm
-from ..rotary.ops import rope
-from .conventions import activation_of, eps_of
+Function = Callable[..., Any]
 
-_ROTATE = "apply_rotary_pos_emb"
-
-
-def norm(self: Any, hidden_states: Tensor) -> Tensor:
-    return rms_norm(hidden_states, self.weight, eps_of(self), weight_offset=self.weight_offset)
+STOCK = "_kernelzoo_stock"
+"""The attribute in which a patched class keeps the class that it replaces."""
+RECIPE = "_kernelzoo_recipe"
+"""The attribute in which a module keeps what its probe found."""
 
 
-def mlp(self: Any, x: Tensor) -> Tensor:
-    return run_mlp(self, x, activation_of(self))
+def stock_class(module: Any) -> Any:
+    return getattr(type(module), STOCK, type(module))
 
 
-def mlp_skip_reason(module: Any) -> str | None:
-    try:
-        activation_of(module)
-    except ValueError as error:
-        return str(error)
-    return None
+def innermost(stock: Any) -> Any:
+    """Return a class's `forward` without its decorators."""
+    return inspect.unwrap(stock.forward)
 
 
-def attention(stock: Any) -> FunctionType:
-    """Return transformers' own `forward`, but with our rotary embedding.
+def positional(stock: Any, run: Function) -> Function:
+    """Return a `forward` that takes the stock one's arguments, and calls `run` with the recipe."""
+    names = list(inspect.signature(stock.forward).parameters)[1:]
 
-    Its arguments and its use of the cache change between releases, so it is not written again
-    here. It is the same code over other globals, which leaves other models alone.
-    """
-    return _with_global(stock.forward, _ROTATE, rope)
+    @wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = (*args, *[kwargs.pop(name) for name in names[len(args) :] if name in kwargs])
+        return run(self, self._kernelzoo_recipe, *args, **kwargs)
 
-
-def rope_skip_reason(stock: Any) -> str | None:
-    if _ROTATE in inspect.unwrap(stock.forward).__code__.co_names:
-        return None
-    return f"in this release of transformers {stock.__name__} does not call {_ROTATE}"
+    return forward
 
 
-def _with_global(function: Any, name: str, value: object) -> FunctionType:
-    """Copy a function, and the decorators round it, so that it sees another value for a global."""
-    scope, closure, attributes = function.__globals__, function.__closure__, dict(vars(function))
-    if inner := attributes.get("__wrapped__"):
-        copied = attributes["__wrapped__"] = _with_global(inner, name, value)
-        closure = tuple(CellType(copied) if c.cell_contents is inner else c for c in closure or ())
-    else:
-        # torch.compile would look a global up in the module that `__name__` names.
-        scope = {key: item for key, item in scope.items() if key != "__name__"} | {name: value}
+def redecorated(function: Any, body: Function) -> Any:
+    """Return a copy of a decorated function that has `body` inside the same decorators."""
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        return body
+    copied, held = redecorated(inner, body), closure_of(function)
+    cells = [CellType(copied) if held.get(n) is inner else c for n, c in cells_of(function).items()]
+    copy = _copy(function, function.__globals__, tuple(cells))
+    copy.__wrapped__ = copied
+    return copy
+
+
+def with_globals(function: Any, values: dict[str, object]) -> Any:
+    """Return a copy of a function that sees other values for some globals."""
+    # torch.compile would look a global up in the module that `__name__` names.
+    scope = {name: value for name, value in function.__globals__.items() if name != "__name__"}
+    return _copy(function, scope | values, function.__closure__)
+
+
+def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Any:
     copy = FunctionType(
         function.__code__.replace(), scope, function.__name__, function.__defaults__, closure
     )
     copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
-    vars(copy).update(attributes)
+    copy.__doc__, copy.__qualname__ = function.__doc__, function.__qualname__
+    vars(copy).update(vars(function))
     return copy
+
+
+class View:
+    """A module as its own `forward` is to see it, with stand-ins for some members."""
+
+    _module: Any
+
+    def __init__(self, module: Any, stand_ins: dict[str, Any]) -> None:
+        object.__setattr__(self, "_module", module)
+        for name, stand_in in stand_ins.items():
+            object.__setattr__(self, name, stand_in)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._module, name, value)
+
+
+class StandIn:
+    """A child module with the same attributes, whose call goes to `function(child, ...)`."""
+
+    def __init__(self, child: Any, function: Function) -> None:
+        self._child, self._function = child, function
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._child, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._child, *args, **kwargs)
+
+
+@contextmanager
+def shadowed(module: Any, stand_ins: dict[str, Any]) -> Iterator[None]:
+    """Give a module other members for a while. Unlike a `View`, its hooks see them too."""
+    members = vars(module)
+    hidden = {name: members[name] for name in stand_ins if name in members}
+    members.update(stand_ins)
+    try:
+        yield
+    finally:
+        for name in stand_ins.keys() - hidden.keys():
+            del members[name]
+        members.update(hidden)

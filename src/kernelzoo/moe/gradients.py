@@ -32,7 +32,7 @@ class _Refusal(torch.autograd.Function):
 def _refuse(grad: Tensor) -> Tensor:
     raise NotImplementedError(
         "kernelzoo's mixture of experts is forward only, and a gradient was asked for. To train, "
-        "use other experts: kz.patch(model, experts=False), or another experts_implementation"
+        "use other experts, such as another experts_implementation in transformers"
     )
 
 

@@ -1,14 +1,14 @@
 """The gated MLP modules."""
 
-from typing import Any, ClassVar
+import importlib
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..mlp.activation_ops import gated_activation
-from ..mlp.ops import gated_mlp
+from ..integrations import mlps
+from ..integrations.probing import Mismatch, attempt, isolated, parameter_names
 from ..runtime import checks
-from ..runtime.dispatch import is_plain_linear
 
 _HIDDEN_ACTS = {
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -24,22 +24,7 @@ _HIDDEN_ACTS = {
 }
 
 
-def run_mlp(mlp: Any, x: Tensor, activation: str) -> Tensor:
-    """Run a module that has `gate_proj`, `up_proj` and `down_proj`, fused if nothing is lost."""
-    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if is_plain_linear(gate) and is_plain_linear(up) and is_plain_linear(down):
-        return gated_mlp(x, gate.weight, up.weight, down.weight, activation=activation)
-    gate_values, up_values = gate(x), up(x)
-    if gate_values.dtype != up_values.dtype:  # One of them has an adapter in a wider dtype.
-        dtype = torch.promote_types(gate_values.dtype, up_values.dtype)
-        gate_values, up_values = gate_values.to(dtype), up_values.to(dtype)
-    result: Tensor = down(gated_activation(gate_values, up_values, activation))
-    return result
-
-
 class _GatedMLP(torch.nn.Module):
-    _default_act: ClassVar[str]
-
     def __init__(
         self,
         config: Any,
@@ -53,16 +38,19 @@ class _GatedMLP(torch.nn.Module):
         self.intermediate_size = _size(config, "intermediate_size")
         # Gemma 2 and later call it `hidden_activation`.
         named = (getattr(config, key, None) for key in ("hidden_act", "hidden_activation"))
-        hidden_act = next((name for name in named if name is not None), self._default_act)
+        default = "silu" if isinstance(self, SwiGLUMLP) else "gelu_pytorch_tanh"
+        hidden_act = next((name for name in named if name is not None), default)
         checks.choice("config.hidden_act", hidden_act, tuple(_HIDDEN_ACTS))
         self.activation = _HIDDEN_ACTS[hidden_act]
+        isolated(_check_models_own_mlp, config, self.activation)
         options = (bool(getattr(config, "mlp_bias", False)), device, dtype)
         self.gate_proj = torch.nn.Linear(self.hidden_size, self.intermediate_size, *options)
         self.up_proj = torch.nn.Linear(self.hidden_size, self.intermediate_size, *options)
         self.down_proj = torch.nn.Linear(self.intermediate_size, self.hidden_size, *options)
 
     def forward(self, x: Tensor) -> Tensor:
-        return run_mlp(self, x, self.activation)
+        result: Tensor = mlps.run(self, mlps.Recipe(self.activation), x)
+        return result
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"
@@ -71,13 +59,9 @@ class _GatedMLP(torch.nn.Module):
 class GEGLUMLP(_GatedMLP):
     """transformers' gated MLP, built from a config. Without a `hidden_act` it uses tanh GELU."""
 
-    _default_act = "gelu_pytorch_tanh"
-
 
 class SwiGLUMLP(_GatedMLP):
     """transformers' gated MLP, built from a config. Without a `hidden_act` it uses SiLU."""
-
-    _default_act = "silu"
 
 
 def _size(config: Any, name: str) -> int:
@@ -89,3 +73,32 @@ def _size(config: Any, name: str) -> int:
     size: int = getattr(config, name)
     checks.size(f"config.{name}", size)
     return size
+
+
+def _check_models_own_mlp(config: Any, activation: str) -> None:
+    """A transformers config can have settings, such as a clamp, that only its model's MLP knows."""
+    package, found, name = type(config).__module__.rpartition(".configuration_")
+    if not (found and package.startswith("transformers.models.")):
+        return
+    reasons = []
+    for kind in vars(importlib.import_module(f"{package}.modeling_{name}")).values():
+        if not (isinstance(kind, type) and kind.__name__.endswith("MLP")):
+            continue
+        try:
+            with torch.device("meta"):
+                layer = {"layer_idx": 0} if "layer_idx" in parameter_names(kind) else {}
+                own = attempt(kind, config, **layer)
+        except Mismatch:  # It is for another of the model's configs.
+            continue
+        if hasattr(own, "gate_proj") or hasattr(own, "gate_up_proj"):
+            try:
+                if (theirs := mlps.recognise(own).activation) == activation:
+                    return
+                reasons.append(f"{kind.__name__}, it uses {theirs}")
+            except Mismatch as reason:
+                reasons.append(f"{kind.__name__}, {reason}")
+    if reasons:
+        raise ValueError(
+            f"config is a {type(config).__name__}, and as for that model's {reasons[0]}; expected "
+            "the config of a model with a plain gated MLP"
+        )

@@ -5,6 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ..integrations import norms
+from ..integrations.probing import Mismatch, isolated
 from ..norm.ops import rms_norm
 from ..runtime import checks
 
@@ -37,21 +39,19 @@ class RMSNorm(torch.nn.Module):
         The offset is read from what the norm computes, since class names do not tell. A module
         that computes anything else, such as a LayerNorm or a gated norm, is refused.
         """
-        kind = type(norm).__name__
-        weight = getattr(norm, "weight", None)
-        eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
-        if not isinstance(weight, torch.nn.Parameter) or weight.dim() != 1 or eps is None:
+        try:
+            if not isinstance(norm, torch.nn.Module):
+                raise Mismatch("it is no module")
+            recipe = isolated(norms.recognise, norm)
+            if recipe.gate or not recipe.weight:
+                raise Mismatch("it takes a gate" if recipe.gate else "it has no weight")
+        except Mismatch as reason:
             raise TypeError(
-                f"norm is a {kind}; expected an RMSNorm module with a one-axis `weight` and a "
-                "`variance_epsilon` or `eps`"
-            )
-        offset = _find_offset(norm, len(weight), eps)
-        if offset is None:
-            raise TypeError(
-                f"norm is a {kind} that does not compute x * rsqrt(mean(x²) + eps) times weight "
-                "or 1 + weight from x alone; expected a norm like Llama's or Gemma's"
-            )
-        adopted = cls(len(weight), eps, weight_offset=offset, device="meta")
+                f"norm is a {type(norm).__name__}, and {reason}; expected a norm like Llama's or "
+                "Gemma's"
+            ) from None
+        weight, eps = getattr(norm, recipe.weight), getattr(norm, recipe.eps)
+        adopted = cls(len(weight), eps, weight_offset=recipe.offset, device="meta")
         adopted.weight = weight
         return adopted.train(norm.training)
 
@@ -64,24 +64,3 @@ class RMSNorm(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}, weight_offset={self.weight_offset}"
-
-
-def _find_offset(norm: torch.nn.Module, width: int, eps: float) -> float | None:
-    """Run the norm's own `forward` on a CPU probe, leaving its weight and hooks alone."""
-    if [name for name, _ in norm.named_parameters()] != ["weight"]:
-        return None
-    x = torch.linspace(-1.0, 3.0, width, dtype=torch.float32, device="cpu").view(1, 1, width)
-    weight = x.flatten() / 4 + 1
-    proxy = object.__new__(type(norm))
-    vars(proxy).update(vars(norm), _parameters=norm._parameters | {"weight": weight})
-    try:
-        seen = type(norm).forward(proxy, x.clone())
-    except (TypeError, AttributeError, RuntimeError):  # It needs a gate, or another layout.
-        return None
-    normed = x * torch.rsqrt(x.square().mean() + eps)
-    for offset in (0.0, 1.0):
-        if isinstance(seen, Tensor) and torch.allclose(
-            seen, normed * (weight + offset), 1e-4, 1e-5
-        ):
-            return offset
-    return None

@@ -12,39 +12,60 @@ from .ops import backward_plans, forward_plans
 
 
 def normed_projections(
-    x: Tensor, weight: Tensor, eps: float, offset: float, *matrices: Tensor
+    x: Tensor, weight: Tensor, eps: float, offset: float, group: Any, *linears: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """Return x for the residual path, then each matrix's projection of its norm.
+    """Return x for the residual path, its norm, and then each linear layer's projection of that.
 
-    The tensors are plain ones of one dtype. The normed values are not kept, and the gradients that
-    meet at x and at the norm are added inside the kernels that compute them.
+    `linears` are the layers' matrices and then their biases, or None. The tensors are plain ones of
+    one dtype. The normed values are not kept, and the gradients that meet at x and at the norm are
+    added inside the kernels that compute them. With a process `group`, each of its ranks has the
+    whole of x and some rows of each matrix.
     """
-    results: tuple[Tensor, ...] = _apply(x, weight, eps, offset, *matrices)
+    results: tuple[Tensor, ...] = _apply(x, weight, (eps, offset, group), *linears)
     return results
 
 
 class _NormedProjections(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        ctx.options, matrices = rest[:2], rest[2:]
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, settings: Any, *linears: Any
+    ) -> tuple[Tensor, ...]:
+        *ctx.options, ctx.group = settings
+        matrices, biases = linears[: len(linears) // 2], linears[len(linears) // 2 :]
         ctx.save_for_backward(x, weight, *matrices)
+        ctx.set_materialize_grads(False)
         normed = forward_plans.run((x, weight), *ctx.options)[0]
-        return x, *[torch.nn.functional.linear(normed, matrix) for matrix in matrices]
+        pairs = zip(matrices, biases, strict=True)
+        return x, normed, *[torch.nn.functional.linear(normed, *pair) for pair in pairs]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_residual: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_residual: Tensor | None, grad_normed: Tensor | None, *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         x, weight, *matrices = ctx.saved_tensors
-        _, for_weight, _, _, *wanted = ctx.needs_input_grad
-        rows = [as_matrix(grad) for grad in grads]
+        _, for_weight, _, *wanted = ctx.needs_input_grad
+        count = len(matrices)
+        rows = {place: as_matrix(grad) for place, grad in enumerate(grads) if grad is not None}
+        of_linears: list[Tensor | None] = [None] * len(wanted)
         normed = as_matrix(forward_plans.run((x, weight), *ctx.options)[0]) if any(wanted) else x
-        of_matrices = [gemm(g.T, normed) if w else None for g, w in zip(rows, wanted, strict=True)]
+        for place, grad in rows.items():
+            of_linears[place] = gemm(grad.T, normed) if wanted[place] else None
+            of_linears[count + place] = grad.sum(0) if wanted[count + place] else None
         del normed
-        total = gemm(rows[0], matrices[0])
-        for grad, matrix in zip(rows[1:], matrices[1:], strict=True):
-            add_gemm(total, grad, matrix)
-        tensors = (total.view(x.shape), x, weight, grad_residual)
-        return *backward_plans.run(tensors, *ctx.options, for_weight), None, None, *of_matrices
+        total = None
+        for place, grad in rows.items():
+            if total is None:
+                total = gemm(grad, matrices[place])
+            else:
+                add_gemm(total, grad, matrices[place])
+        total = torch.zeros_like(x) if total is None else total.view(x.shape)
+        if ctx.group is not None:
+            torch.distributed.all_reduce(total, group=ctx.group)
+        if grad_normed is not None:
+            total += grad_normed
+        tensors = (total, x, weight, *([] if grad_residual is None else [grad_residual]))
+        return *backward_plans.run(tensors, *ctx.options, for_weight), None, *of_linears
 
 
 _apply = eager_apply(_NormedProjections)

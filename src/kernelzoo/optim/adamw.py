@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..runtime import checks, layout
-from ..runtime.dispatch import mark_written
+from ..runtime.dispatch import PLAIN_TYPES, mark_written
 from ..runtime.sharding import is_dtensor
 from .plan import Plan, Work
 from .records import Settings
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 
 
 class AdamW(torch.optim.AdamW):
@@ -115,7 +114,7 @@ def _placed_like(param: Any, tensor: Any) -> Any:
 
 
 def _local_work(work: Work) -> Work:
-    if _PLAIN.issuperset(map(type, work.params)):
+    if PLAIN_TYPES.issuperset(map(type, work.params)):
         return work
     pairs = zip(work.params, work.grads, strict=True)
     return work._replace(
@@ -127,7 +126,7 @@ def _local_work(work: Work) -> Work:
 
 def _check(name: str, param: Tensor, grad: Tensor) -> None:
     for tensor in (param, grad):
-        if type(_local(tensor)) not in _PLAIN:
+        if type(_local(tensor)) not in PLAIN_TYPES:
             kind = type(_local(tensor)).__name__
             raise TypeError(f"{name} is or has a {kind}; expected plain tensors or DTensors")
     _check_sharded_alike(f"the gradient of {name}", grad, param)

@@ -1,4 +1,4 @@
-"""Fast ways round torch's dispatcher and autograd. All use of torch's private names is here."""
+"""Fast ways round torch's dispatcher and autograd, through torch's private names."""
 
 from collections.abc import Callable, Iterable
 from operator import is_, itemgetter
@@ -12,8 +12,8 @@ from torch.compiler import is_compiling
 NAMESPACE = __name__.split(".")[-3]
 """Of the custom ops. A build for `kernels` has its own package name, and so its own ops."""
 
-_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-_OPTIONAL_TYPES = _PLAIN_TYPES | {type(None)}
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_OPTIONAL_TYPES = PLAIN_TYPES | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 """Whether a function transform of `torch.func` is running."""
@@ -42,7 +42,7 @@ def is_eager(tensors: Iterable[object], optional: Iterable[object] = ()) -> bool
     """
     return (
         not is_compiling()
-        and _PLAIN_TYPES.issuperset(map(type, tensors))
+        and PLAIN_TYPES.issuperset(map(type, tensors))
         and (not optional or _OPTIONAL_TYPES.issuperset(map(type, optional)))
         and not (_dispatch_modes() or transforming() or _jit_tracing())
         and forward_ad._current_level < 0
@@ -125,16 +125,6 @@ def may_autocast() -> bool:
     return is_compiling() or autocasting()
 
 
-def is_plain_linear(module: torch.nn.Module) -> bool:
-    """Whether calling `module` does nothing but multiply by its `weight`."""
-    return (
-        type(module) is torch.nn.Linear
-        and module.bias is None
-        and type(module.weight) in _PLAIN_TYPES
-        and is_unhooked(module)
-    )
-
-
 def is_unhooked(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward`, and nothing else."""
     return "forward" not in module.__dict__ and not (
@@ -142,8 +132,32 @@ def is_unhooked(module: torch.nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _modules._global_forward_hooks
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _modules._global_forward_hooks
         or _modules._global_forward_pre_hooks
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
     )
+
+
+def call_outside_trace(caller: Callable[..., None], function: Any, module: torch.nn.Module) -> None:
+    """Run `caller(function, module)`. `torch.compile` does so as it traces, and records nothing."""
+    if not is_compiling():
+        caller(function, module)
+        return
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_with_locals)
+
+
+def _call_with_locals(context: Any) -> None:
+    caller, function, module = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("caller", "function", "module")
+    )
+    caller.get_function()(function.get_function(), module.value)

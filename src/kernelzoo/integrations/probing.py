@@ -1,0 +1,135 @@
+"""Find out what a module computes, by running its own `forward` on small CPU tensors.
+
+The forward runs on a replica, whose weights and children are stand-ins. So a probe needs no real
+weights, runs no hook, and changes nothing in the model.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..runtime.dispatch import call_outside_trace
+from .forwards import RECIPE, stock_class
+
+Result = TypeVar("Result")
+
+_UNKNOWN_VALUE = 0.37
+"""For tensors that the probe knows nothing of. No step leaves its input unchanged with this."""
+_TORCHS_OWN = frozenset(vars(Module()))
+
+
+class Mismatch(Exception):
+    """Why a module is not replaced, as a clause about it."""
+
+
+def isolated(probe: Callable[..., Result], *arguments: Any) -> Result:
+    """Run a probe in a new thread, where the caller's modes, autocast and tracing do not apply."""
+
+    def run() -> Result:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            return probe(*arguments)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def recipe_of(module: Any, recognise: Callable[[Any], Any]) -> Any:
+    """Return a module's recipe, after a probe at the first call. A mismatch is a `ValueError`."""
+    if not hasattr(module, RECIPE):
+        call_outside_trace(_learn, recognise, module)
+    return module._kernelzoo_recipe
+
+
+def _learn(recognise: Callable[[Any], Any], module: Module) -> None:
+    try:
+        vars(module)[RECIPE] = isolated(recognise, module)
+    except Mismatch as reason:
+        raise ValueError(f"kernelzoo cannot run a {type(module).__name__}: {reason}") from None
+
+
+def attempt(function: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
+    """Call code of the model's, which may fail in any way on inputs that it was not made for."""
+    try:
+        return function(*arguments, **keywords)
+    except Mismatch:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise Mismatch(f"it fails on a probe ({type(error).__name__}: {cause})") from error
+
+
+def replica(module: Module, training: bool, stand_ins: Mapping[str, object]) -> Any:
+    """Return a shallow copy in which `stand_ins` take the place of the members with those names."""
+    copy: Any = object.__new__(stock_class(module))
+    unknown = torch.full((), _UNKNOWN_VALUE, dtype=torch.float32)
+    members = {**vars(module), **module._parameters, **module._buffers}
+    vars(copy).update(
+        {name: unknown if isinstance(value, Tensor) else value for name, value in members.items()},
+        training=training,
+    )
+    for name, child in module._modules.items():
+        if child is not None:
+            vars(copy)[name] = partial(_call_child, name, child, training)
+    vars(copy).update(stand_ins)
+    return copy
+
+
+def _call_child(name: str, child: Module, training: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if next(child.parameters(), None) is not None:
+        raise Mismatch(f"it also calls {name}, a {type(child).__name__}")
+    return stock_class(child).forward(replica(child, training, {}), *args, **kwargs)
+
+
+def observe(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
+    """Return a function's outputs, and the gradients of a fixed weighted sum of them."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = attempt(function, *[leaf.clone() for leaf in leaves])
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if not all(isinstance(output, Tensor) and output.requires_grad for output in outputs):
+        raise Mismatch("it returns something other than differentiable tensors")
+    weights = [pattern(*output.shape, seed=9).to(output.dtype) for output in outputs]
+    grads = attempt(torch.autograd.grad, outputs, leaves, weights, materialize_grads=True)
+    return [*(output.detach() for output in outputs), *grads]
+
+
+def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether they differ only by fp32 rounding. It tells exact GELU from the tanh one."""
+    return len(first) == len(second) and all(
+        a.shape == b.shape
+        and bool(((a - b).abs() <= 1e-4 * b.abs() + 4e-6 * b.abs().amax(-1, keepdim=True)).all())
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def pattern(*shape: int, seed: int = 0) -> Tensor:
+    """Return fixed, irregular values from 0.5 to 1.5 in size, with either sign."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.rand(shape, generator=generator, dtype=torch.float32) * 2 - 1
+    return values + values.sign() / 2
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def likeness(module: Module) -> Hashable:
+    """Return a key that is equal for modules that a probe could not tell apart."""
+    settings = [
+        (name, value if isinstance(value, bool | int | float | str) else id(value))
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN
+    ]
+    tensors = {**module._parameters, **module._buffers}
+    return (
+        type(module),
+        *settings,
+        *[(name, getattr(tensor, "shape", None)) for name, tensor in tensors.items()],
+        *[(name, likeness(child)) for name, child in module.named_children()],
+    )
