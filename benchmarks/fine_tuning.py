@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from kernelzoo_bench.case import Draw, Function, Outputs, require
 
-LLAMA = "llama-3.1-8b"
+LLAMA, GEMMA_1B, GEMMA_4B = "llama-3.1-8b", "gemma-3-1b", "gemma-3-4b"
 _LLAMA_CONFIG = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -32,15 +32,39 @@ _LLAMA_CONFIG = {
         "original_max_position_embeddings": 8192,
     },
 }
+_GEMMA_1B_CONFIG = {
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+}
+_GEMMA_4B_CONFIG = {
+    "vocab_size": 262208,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 34,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 1024,
+}
+_RANDOM_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    LLAMA: ("LlamaConfig", _LLAMA_CONFIG),
+    GEMMA_1B: ("Gemma3TextConfig", _GEMMA_1B_CONFIG),
+    GEMMA_4B: ("Gemma3TextConfig", _GEMMA_4B_CONFIG),
+}
 _LEARNING_RATE = 1e-5
 _PROBE_LEARNING_RATE = 1e-2  # Large enough that an update is many roundings of a bf16 weight.
 _PROBE_ELEMENTS = 1 << 20
 
 
 def configure(model: str, layers: int | None) -> Any:
-    """`model` is `LLAMA`, a folder or a name on the Hugging Face Hub."""
-    if model == LLAMA:
-        config = require("transformers", "LlamaConfig")(**_LLAMA_CONFIG)
+    """`model` names one with random weights, a folder, or a model on the Hugging Face Hub."""
+    if model in _RANDOM_MODELS:
+        kind, settings = _RANDOM_MODELS[model]
+        config = require("transformers", kind)(**settings)
     elif model.startswith(("/", ".")) and not Path(model).is_dir():
         raise ValueError(f"model is {model!r}; expected a folder that exists, or a name on the Hub")
     else:
@@ -66,7 +90,7 @@ class Job:
     """The model, and the optimizer state that every implementation shares."""
 
     def __init__(self, name: str, config: Any, batch: int, sequence: int, draw: Draw) -> None:
-        if name == LLAMA:
+        if name in _RANDOM_MODELS:
             torch.manual_seed(0)
             self.model = from_config(config, draw.device)
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelzoo_bench.cli import options
 
-from . import comparisons, cpu, gpu, history, performance, scale, shapes, stored
+from . import comparisons, cpu, gpu, history, models, performance, scale, shapes, stored
 from .checks import Runner
 
 
@@ -55,6 +55,9 @@ def main() -> int:
 
     part = parts.add_parser("figures", help="write docs/performance.md from results/")
     part.set_defaults(run=lambda runner, given: performance.run())
+
+    part = parts.add_parser("models", help="patch each model in transformers; write docs/models.md")
+    part.set_defaults(run=lambda runner, given: models.run())
 
     arguments = parser.parse_args()
     if arguments.keep:

@@ -6,14 +6,14 @@ The tests run this, and docs/models.md is made from it.
 import copy
 import inspect
 import warnings
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto import modeling_auto
 
 import kernelzoo as kz
@@ -35,7 +35,7 @@ _SIZES = {
     " decoder_attention_heads encoder_attention_heads encoder_layers num_experts_per_tok moe_k"
     " moe_topk top_k_experts linear_num_key_heads linear_num_value_heads index_n_heads o_groups"
     " num_global_layers num_global_key_value_heads num_kv_shared_layers",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
+    1: "n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
     0: "pad_token_id",
     64: "mamba_d_ssm",
     128: "vocab_size vocab_size_per_layer_input",
@@ -57,13 +57,55 @@ _PARTIAL_MROPE = _MROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1,
 _SPECIAL: dict[str, dict[str, Any]] = {
     **{
         f"{name}_text": {"rope_parameters": _MROPE}
-        for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "glm4v")
+        for name in (
+            "qwen2_vl",
+            "qwen2_5_vl",
+            "qwen3_vl",
+            "qwen3_vl_moe",
+            "glm4v",
+            "glm_ocr",
+            "paddleocr_vl",
+            "qwen2_5_omni",
+        )
     },
     "glm4v_moe_text": {"rope_parameters": _PARTIAL_MROPE},
+    "mamba2": {"num_heads": 4},
+    "reformer": {
+        "is_decoder": True,
+        "axial_pos_embds": False,
+        "attn_layers": ["local"],
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "gemma3n_text": {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0] * 2},
+    "kimi_linear": {"linear_head_dim": 8, "linear_num_heads": 2, "num_experts_per_token": 2},
+    "kolibri1_1": {"index_num_heads": 1},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 1, "qk_head_dim": 16},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "zaya": {"num_experts_per_tok": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "xmod": {"default_language": "en_XX"},
     "mllama_text_model": {"cross_attention_layers": [1]},
 }
+_OPTIONAL = ("q_lora_rank", "moe_latent_size", "rotary_dim", "num_global_key_value_heads")
 _MOST_WEIGHTS = 30e6
-PARTS = ("norm", "layer", "mlp", "rope", "loss", "experts")
+_PARTS = ("norm", "layer", "mlp", "rope", "experts")
+PAGE = Path(__file__).parents[1] / "docs/models.md"
+TOLERANCE = 2e-4
+_INTRODUCTION = f"""# Models
+
+What [`kz.patch`](fine-tuning.md#kzpatch) replaces in each language model of transformers {transformers.__version__}.
+It goes by what a module computes, so a model that is not listed gets whatever fits too. `print(kz.patch(model))` gives
+the reason for each module that is skipped.
+
+`python -m validation models` writes this page, and the tests make the same comparison. Each class is built with a tiny
+config in which caps, clamps and multipliers have an effect, and runs on text in fp32. Its loss, gradients and logits must
+equal the stock model's, to {TOLERANCE:.0e} of each tensor's largest value.
+
+The numbers count the tiny model's replaced modules. Under **Loss**, "fused" means that a training step holds no logits,
+and "of logits" that only the cross-entropy is ours.
+"""
 
 
 class Unbuildable(Exception):
@@ -74,39 +116,58 @@ class Unbuildable(Exception):
 class Outcome:
     report: Any
     skips_logits: bool
+    ops: set[str]
+    """Those of ours that evaluation runs."""
     error: float
     """The largest difference from stock in the loss, a gradient or the logits of evaluation, as a
     share of that tensor's largest value."""
 
 
+class _Watch(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: set[str] = set()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        namespace, _, name = function.name().partition("::")
+        if namespace == "kernelzoo":
+            self.ops.add(name)
+        return function(*args, **(kwargs or {}))
+
+
 def model_classes() -> dict[str, str]:
-    """Return the name of each class that predicts the next token, from text or also images."""
-    return {
-        **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    }
+    """Return the model type of each class that predicts the next token, from text or images."""
+    found: dict[str, str] = {}
+    for kind in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"):
+        for name in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES").values():
+            found[name] = getattr(transformers, name).config_class.model_type
+    return dict(sorted(found.items()))
 
 
-def _settings(default: Any) -> dict[str, Any]:
-    settings = {}
+def _settings(default: Any, layers: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
     accepted = inspect.signature(type(default)).parameters
     for name, value in vars(default).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[name] = type(value)(**_settings(value))
+            settings[name] = type(value)(**_settings(value, layers))
         elif name in _SCALES and value is not None:
             settings[name] = _SCALES[name]
         elif name in _SIZE_OF and name in accepted and not isinstance(value, bool):
-            unset = value is None and name not in ("head_dim", "num_key_value_heads")
-            settings |= {} if unset or (value == 0) else {name: _SIZE_OF[name]}
+            kept = value == 0 or (value is None and name in _OPTIONAL)
+            if not kept and (layers or "layer" not in name or "input" in name):
+                settings[name] = _SIZE_OF[name]
     if "qk_rope_head_dim" in settings and "kv_lora_rank" in settings:
         settings.pop("head_dim", None)
     return settings | _SPECIAL.get(default.model_type, {})
 
 
-def build(model_type: str) -> Any:
-    kind = getattr(transformers, model_classes()[model_type])
+def build(name: str, layers: bool = True) -> Any:
+    """`layers` says whether to cut their number, which some configs' patterns do not allow."""
+    kind = getattr(transformers, name)
     default = kind.config_class()
-    config = type(default)(**_settings(default))
+    config = type(default)(**_settings(default, layers))
     with torch.device("meta"):
         if sum(weight.numel() for weight in kind(config).parameters()) > _MOST_WEIGHTS:
             raise ValueError("it is still large")
@@ -131,19 +192,26 @@ def _step(model: Any) -> tuple[list[Tensor], bool]:
     return [output.loss.detach(), logits, *grads], output.logits is None
 
 
-def compare(model_type: str, device: str = "cpu") -> Outcome:
+def _stock(name: str, device: str, layers: bool) -> tuple[Any, list[Tensor]]:
+    try:
+        model = build(name, layers).to(device)
+        expected, _ = _step(copy.deepcopy(model))
+    except Exception as error:
+        if layers:
+            return _stock(name, device, layers=False)
+        raise Unbuildable(" ".join(f"{type(error).__name__}: {error}".split())) from error
+    if not all(tensor.isfinite().all() for tensor in expected):
+        raise Unbuildable("its results are not finite")
+    return model, expected
+
+
+def compare(name: str, device: str = "cpu") -> Outcome:
     with warnings.catch_warnings(action="ignore"):
-        try:
-            stock = build(model_type).to(device)
-            patched = copy.deepcopy(stock)
-            expected, _ = _step(stock)
-            if not all(tensor.isfinite().all() for tensor in expected):
-                raise ValueError("its results are not finite")
-        except Exception as error:
-            raise Unbuildable(f"{type(error).__name__}: {error}".partition("\n")[0]) from error
+        patched, expected = _stock(name, device, layers=True)
         report = kz.patch(patched)
-    with warnings.catch_warnings(action="error", category=kz.FastPathWarning):
         found, skips_logits = _step(patched)
+        with torch.no_grad(), _Watch() as watch:
+            patched(input_ids=torch.full((1, 3), 7, device=device), use_cache=False)
     # Some gradients are zero but for rounding, such as that of the keys' bias.
     floor = 1e-3 * max(float(grad.abs().max()) for grad in expected[2:] if grad.numel())
     errors = [
@@ -151,4 +219,40 @@ def compare(model_type: str, device: str = "cpu") -> Outcome:
         for ours, theirs in zip(found, expected, strict=True)
         if theirs.numel()
     ]
-    return Outcome(report, skips_logits, float(torch.stack(errors).max()))
+    return Outcome(report, skips_logits, watch.ops, float(torch.stack(errors).max()))
+
+
+def row(name: str, outcome: Outcome) -> str:
+    counts = Counter(outcome.report.replaced.values())
+    loss = "fused" if outcome.skips_logits else "of logits" if counts["loss"] else ""
+    cells = [
+        name,
+        *(counts[part] or "" for part in _PARTS),
+        loss,
+        len(outcome.report.skipped) or "",
+    ]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def run() -> bool:
+    rows, unbuildable, wrong = [], [], []
+    for name in model_classes():
+        try:
+            outcome = compare(name)
+        except Unbuildable:
+            unbuildable.append(name)
+            continue
+        rows.append(row(name, outcome))
+        wrong += [] if outcome.error <= TOLERANCE else [name]
+    if wrong:
+        print(f"These differ from stock, so {PAGE.name} was not written: {', '.join(wrong)}")
+        return False
+    heading = "| Class | Norms | Layers | MLPs | RoPE | Experts | Loss | Skipped |"
+    untested = (
+        "## Not tested\n\nThese need other inputs than text, or do not run with the tiny config: "
+        + ", ".join(unbuildable)
+    )
+    lines = [_INTRODUCTION, heading, "|---" * 8 + "|", *rows, "", untested + ".", ""]
+    PAGE.write_text("\n".join(lines), encoding="utf-8")
+    print(f"{len(rows)} classes match stock, and {len(unbuildable)} could not be built")
+    return True

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.bench_gemma import Gemma3Step
 from benchmarks.bench_llama import FullLlamaStep, LlamaStep
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.cli.main import main
@@ -122,20 +123,27 @@ def test_the_step_of_a_model_that_the_user_names(tiny_llama, kernels):
     assert (measurement.status, measurement.tokens) == ("ok", 48)
 
 
-def without_activation(mlp, x, activation):
-    return mlp.down_proj(mlp.gate_proj(x) * mlp.up_proj(x))
+def without_activation(x, gate, up, down, activation):
+    return (x @ gate.T * (x @ up.T)) @ down.T
 
 
 @pytest.mark.parametrize(
     "fault",
     [
         ("kernelzoo.optim.AdamW._step", lambda self: None),
-        ("kernelzoo.integrations.forwards.run_mlp", without_activation),
+        ("kernelzoo.integrations.mlps.gated_mlp", without_activation),
     ],
 )
 def test_a_broken_optimizer_or_kernel_makes_the_step_wrong(tiny_llama, monkeypatch, fault):
     monkeypatch.setattr(*fault)
     assert measure(LlamaStep().case(tiny_llama, 2, 2, 24, "all")).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("model", "weights"), [("gemma-3-1b", 999_885_952), ("gemma-3-4b", 3_880_263_168)]
+)
+def test_the_gemma_models_have_the_published_number_of_weights(model, weights):
+    assert Gemma3Step().case(model, 1, 512, "all").memory_bytes == 8 * weights
 
 
 def test_the_default_model_is_llama_8b():

@@ -3,10 +3,12 @@
 import itertools
 import math
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -54,6 +56,13 @@ def without_hopper(monkeypatch):
     """Run as an older GPU would: on the plain Triton kernels, and without PDL."""
     monkeypatch.setattr("kernelzoo.runtime.device.Device.pdl", False)
     monkeypatch.setattr("kernelzoo.runtime.architectures._FOLDERS", {})
+
+
+class Passing(TorchDispatchMode):
+    """A mode that changes nothing, as a profiler's or a FLOP counter's."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
 
 
 def assert_same_bits(first, second):
@@ -316,6 +325,39 @@ class DifferentiablePromises(OpPromises):
         outputs = checkpoint(lambda *t: self.outputs(t), *inputs[:count], use_reentrant=reentrant)
         torch.autograd.backward(outputs, inputs[count:])
         assert_same_bits([tensor.grad for tensor in inputs[:count]], expected)
+
+    def test_recomputes_alike_when_a_mode_comes_or_goes(self, backend):
+        for modes in ((nullcontext, Passing), (Passing, nullcontext)):
+            inputs, count = self.small(backend), len(self.names)
+            expected = self.runner()(*inputs)[self.output_grads :]
+            with modes[0]():
+                outputs = checkpoint(
+                    lambda *t: self.outputs(t), *inputs[:count], use_reentrant=False
+                )
+            with modes[1]():
+                torch.autograd.backward(outputs, inputs[count:])
+            assert_same_bits([tensor.grad for tensor in inputs[:count]], expected)
+
+    def test_function_transforms(self, backend):
+        inputs, count = self.small(backend, torch.float32), len(self.names)
+        primals, grads = [t.detach() for t in inputs[:count]], tuple(inputs[count:])
+        expected = self.runner()(*inputs)
+
+        def weighted(*tensors):
+            return sum((o * g).sum() for o, g in zip(self.outputs(tensors), grads, strict=True))
+
+        outputs, pull_back = torch.func.vjp(lambda *t: self.outputs(t), *primals)
+        torch.testing.assert_close((*outputs, *pull_back(grads)), tuple(expected))
+        pair = [torch.stack([tensor, tensor]) for tensor in primals]
+        found = torch.func.vmap(torch.func.grad(weighted, tuple(range(count))))(*pair)
+        torch.testing.assert_close([each[1] for each in found], [*expected[len(grads) :]])
+
+    def test_forward_mode_raises_rather_than_giving_zeros(self, backend):
+        x, *others = [t.detach() for t in self.small(backend)[: len(self.names)]]
+        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+            torch.func.jvp(lambda x: self.outputs([x, *others]), (x,), (x,))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            self.outputs([forward_ad.make_dual(x, x), *others])
 
     def test_second_backward_accumulates(self, backend):
         inputs, count = self.small(backend), len(self.names)

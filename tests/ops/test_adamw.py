@@ -260,3 +260,21 @@ def test_over_two_billion_elements(whole_card):
     huge.grad = torch.ones_like(huge)
     kz.optim.AdamW([huge], lr=0.25, weight_decay=0).step()
     assert huge.aminmax() == (0.75, 0.75)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"fused": True}, {"foreach": True}, {"capturable": True, "fused": False}], ids=str
+)
+def test_torchs_choices_of_implementation_change_nothing(backend, flags):
+    optimizers = [kz.optim.AdamW(parameters(backend.draw()), **given) for given in (flags, {})]
+    for optimizer in optimizers:
+        step(optimizer, backend.draw(1))
+    assert_same_bits(*map(everything, optimizers))
+
+
+@pytest.mark.parametrize(
+    "flags", [{"fused": True, "foreach": True}, {"differentiable": True}, {"fused": "yes"}], ids=str
+)
+def test_choices_that_cannot_be_met_are_named(backend, flags):
+    with pytest.raises((ValueError, TypeError), match=f"{next(iter(flags))} .*; expected"):
+        kz.optim.AdamW(parameters(backend.draw()), **flags)

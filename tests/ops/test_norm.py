@@ -6,8 +6,10 @@ import torch
 
 import kernelzoo as kz
 from benchmarks.references import norm as reference
+from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.measure.accuracy import Oracle
 
+from . import offline_gpu
 from .promises import DifferentiablePromises, OpPromises, assert_same_bits, storage_of
 
 BAD_EPS = [("eps", value) for value in (-1.0, math.nan, math.inf, "1e-6", None, [1e-6])]
@@ -219,3 +221,24 @@ def test_field_report_a_million_rows(whole_card):
     weight = whole_card.draw().normal(4096, dtype=torch.bfloat16)
     oracle = Oracle(lambda *tensors: (reference.rms_norm(*tensors),), [x[:, -16:], weight])
     oracle.judge((kz.rms_norm(x, weight)[:, -16:],))
+
+
+def launch_with_each_enable_pdl():
+    for choice in (None, True, False):
+        forget_plans()
+        kz.fused_add_rmsnorm(torch.ones(4, 64), torch.ones(4, 64), torch.ones(64), 1e-6, choice)
+
+
+def test_enable_pdl_chooses_the_launch_and_not_the_result(backend):
+    launches = offline_gpu.in_subprocess(90, launch_with_each_enable_pdl)
+    assert [launch.pdl for launch in launches][-2:] == [True, False]
+    results = []
+    for choice in (True, False):
+        x, residual, weight = (
+            backend.draw().normal(*s, dtype=torch.float16) for s in [(5, 96)] * 2 + [(96,)]
+        )
+        kz.fused_add_rmsnorm(x, residual, weight, enable_pdl=choice)
+        results.append((x, residual))
+    assert_same_bits(*results)
+    with pytest.raises(TypeError, match="enable_pdl is a str"):
+        kz.fused_add_rmsnorm(x, residual, weight, enable_pdl="no")

@@ -48,6 +48,23 @@ def test_error_is_within_twice_eager(backend, dtype, sizes):
     assert_right(case(backend.draw(), dtype, **sizes))
 
 
+@pytest.mark.parametrize(("width", "rotated"), [(256, 64), (128, 96), (24, 2), (25, 10)])
+def test_narrow_tables_rotate_only_the_first_columns(backend, dtype, width, rotated):
+    q, k, cos, sin, *grads = case(backend.draw(), dtype, width=width)
+    inputs = [q, k, cos[..., :rotated], sin[..., :rotated], *grads]
+    assert_right(inputs)
+    found = both_passes(kz.rope)(*inputs)
+    assert_same_bits(*([t[..., rotated:] for t in each] for each in (found, (q, k, *grads))))
+
+
+def test_function_transforms(backend):
+    q, k, cos, sin, *grads = inputs = case(backend.draw())
+    outputs, pull_back = torch.func.vjp(lambda q, k: kz.rope(q, k, cos, sin), q, k)
+    assert_same_bits((*outputs, *pull_back(tuple(grads))), both_passes(kz.rope)(*inputs))
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda q: kz.rope(q, k, cos, sin), (q,), (q,))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_strides_and_nothing_overwritten(backend, layout):
     inputs = [laid_out(tensor, layout) for tensor in case(backend.draw())]

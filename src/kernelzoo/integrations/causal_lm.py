@@ -22,7 +22,7 @@ from ..runtime.sharding import is_dtensor
 from .causal_loss import loss_of_hidden, loss_of_logits
 from .forwards import RECIPE, StandIn, View, innermost, redecorated, stock_class
 from .lazy import Lazy, computed
-from .probing import Mismatch, agree, attempt, parameter_names, pattern, replica
+from .probing import FakeChild, Mismatch, agree, attempt, parameter_names, pattern, replica
 from .wrappers import linear_obstacle, only_places_weights, parallel_of, with_weights
 
 _STAY_LAZY = "lazy"
@@ -88,6 +88,8 @@ def is_candidate(module: Any) -> bool:
 def recognise(model: Any) -> Recipe:
     if stock_class(model).loss_function.fget(model) is not _usual_loss():
         raise Mismatch("its loss_function is not transformers' ForCausalLMLoss")
+    if "loss_function" not in innermost(stock_class(model)).__code__.co_names:
+        raise Mismatch("its forward computes the loss without loss_function")
     head = model.get_output_embeddings()
     path = next((name for name, child in model.named_modules() if child is head), "")
     name, _, rest = path.partition(".")
@@ -96,12 +98,10 @@ def recognise(model: Any) -> Recipe:
     seen = _logits_at_the_loss(model, recipe, lazily=False)
     if rest and not (isinstance(inner, Recipe) and inner.obstacle is None):
         return recipe._replace(obstacle=f"{name} has steps of its own round the linear layer")
-    try:
-        if agree([_logits_at_the_loss(model, recipe, lazily=True)], [seen]):
-            return recipe
-    except Mismatch as reason:
-        return recipe._replace(obstacle=str(reason))
-    return recipe._replace(obstacle="its forward does more to the logits than scale and cap them")
+    lazy = _logits_at_the_loss(model, recipe, lazily=True)
+    if lazy is None or seen is None or not agree([lazy], [seen]):
+        return recipe._replace(obstacle="it does more with the logits than scale and cap them")
+    return recipe
 
 
 def _usual_loss() -> Any:
@@ -125,8 +125,11 @@ class _Outputs:
         return default
 
 
-def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor:
-    """Run the model's `forward` round a stand-in for its layers, with logits that reach any cap."""
+def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor | None:
+    """Run the model's `forward` round a stand-in for its layers, with logits that reach any cap.
+
+    Return None if lazy logits had to be computed.
+    """
     hidden = pattern(1, 3, 8) * torch.tensor([1, 30, 1e5], dtype=torch.float32)[:, None]
     labels, seen, head_calls = torch.zeros(1, 3, dtype=torch.long), [], []
 
@@ -138,15 +141,15 @@ def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor:
         seen.append(logits)
         return hidden.new_zeros(())
 
-    def base(child: Module, *args: Any, **kwargs: Any) -> _Outputs:
-        return _Outputs(hidden)
+    def base(*args: Any, **kwargs: Any) -> Any:
+        return hidden if args and args[0] is hidden else _Outputs(hidden)
 
     vars(project)["out_features"] = hidden.shape[-1]
     logits: Any = partial(Logits, project) if lazily else project
-    stand_ins = {name: StandIn(child, base) for name, child in model.named_children()}
-    stand_ins[recipe.head] = StandIn(
+    stand_ins = {name: FakeChild(child, base) for name, child in model.named_children()}
+    stand_ins[recipe.head] = FakeChild(
         getattr(model, recipe.head),
-        lambda _, x=hidden, **__: _Outputs(logits(x)) if recipe.nested else logits(x),
+        lambda x=hidden, **__: _Outputs(logits(x)) if recipe.nested else logits(x),
     )
     forward = innermost(stock_class(model))
     takes_embeddings = "inputs_embeds" in parameter_names(forward)
@@ -154,9 +157,9 @@ def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor:
     view = View(replica(model, True, stand_ins), {"loss_function": loss_function})
     attempt(forward, view, **inputs, labels=labels)
     if len(seen) != 1:
-        raise Mismatch("its forward computes the loss without loss_function")
+        raise Mismatch(f"its forward calls loss_function {len(seen)} times")
     if lazily and (head_calls or not isinstance(seen[0], Logits)):
-        raise Mismatch("its forward does more with the logits than scale and cap them")
+        return None
     result: Tensor = computed(seen[0])
     return result
 

@@ -6,6 +6,7 @@ called, so whatever else the layer does, such as scaling what it adds, stays as 
 
 import inspect
 from functools import partial, wraps
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,11 @@ from ..runtime.sharding import dtensors, is_dtensor
 from . import norms
 from .forwards import RECIPE, StandIn, View, innermost, redecorated, shadowed, stock_class
 from .lazy import Lazy, computed
-from .probing import Mismatch, agree, observe, pattern, replica
+from .probing import Failure, FakeChild, Mismatch, agree, observe, pattern, replica, unknown
 from .wrappers import first_obstacle, is_plain_linear, only_watches_output, parallel_of
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj")
+_MOST_BLOCKS = 4
 
 
 class Recipe(NamedTuple):
@@ -34,6 +36,14 @@ class Recipe(NamedTuple):
     attention: str | None
     """The child that takes the first norm's result, if it has `projections`."""
     projections: tuple[str, ...]
+
+
+class _Call(NamedTuple):
+    name: str
+    input: Any
+    output: Tensor
+    after_add: bool | None
+    """None if the input is not the residual stream."""
 
 
 class Residual(Lazy):
@@ -63,37 +73,58 @@ def _is_our_norm(module: Module) -> bool:
 
 
 def recognise(layer: Any) -> Recipe:
-    forward, x = innermost(stock_class(layer)), pattern(2, 2, 8)
-    _, _, *others = inspect.signature(forward).parameters.values()
-    required = {p.name: None for p in others if p.default is p.empty and "*" not in str(p)}
-    calls: list[tuple[str, Any, Tensor]] = []
+    """A probe cannot know what the layer's blocks return, so it tries each likely form."""
+    _, _, *others = inspect.signature(innermost(stock_class(layer))).parameters.values()
+    required = {p.name: None for p in others if p.default is p.empty and "*" not in str(p)[:2]}
+    tensors = {p.name: unknown() for p in others if "Tensor" in str(p.annotation)}
+    blocks = [name for name, child in layer.named_children() if child._modules][:_MOST_BLOCKS]
+    reasons = []
+    for given in (required, required | tensors):
+        for lengths in product((2, None, 3), repeat=len(blocks)):
+            try:
+                calls = _calls(layer, dict(zip(blocks, lengths, strict=True)), given)
+            except Failure as reason:
+                reasons.append(reason)
+            else:
+                return _recipe(layer, calls)
+    raise reasons[-1]
 
-    def child(name: str, module: Module, *args: Any, **kwargs: Any) -> Tensor:
-        given = [*args, *kwargs.values()]
-        if any(isinstance(value, Lazy) for value in given[_is_our_norm(module) :]):
+
+def _calls(layer: Any, lengths: dict[str, int | None], given: dict[str, Any]) -> list[_Call]:
+    """`lengths` are those of the tuples that some children return."""
+    calls: list[_Call] = []
+
+    def call(name: str, *args: Any, **kwargs: Any) -> Any:
+        x, *others = *args, *kwargs.values()
+        checked = others if _is_our_norm(getattr(layer, name)) else [x, *others]
+        if any(isinstance(value, Lazy) for value in checked):
             raise Mismatch(f"its {name} takes the residual stream, and is not a replaced norm")
-        pending = isinstance(given[0], Residual) and (given[0].update is not None)
-        # Two rows, so that a caller may also unpack it as an output and the attention weights.
-        result: Tensor = (computed(given[0]) * len(name)).sin()
-        calls.append((name, pending if isinstance(given[0], Residual) else given[0], result))
-        return result
+        after_add = x.update is not None if isinstance(x, Residual) else None
+        result = (computed(x) * len(name)).sin()
+        calls.append(_Call(name, x, result, after_add))
+        return (result,) * length if (length := lengths.get(name)) else result
 
     def run(start: Any, x: Tensor) -> Any:
         calls.clear()
-        stand_ins = {n: StandIn(c, partial(child, n)) for n, c in layer.named_children()}
-        result = forward(replica(layer, True, stand_ins), start(x), **required)
+        stand_ins = {n: FakeChild(child, partial(call, n)) for n, child in layer.named_children()}
+        result = innermost(stock_class(layer))(replica(layer, True, stand_ins), start(x), **given)
         return computed(result[0] if isinstance(result, tuple) else result)
 
+    x = pattern(1, 5, 8)
     if not agree(observe(partial(run, lambda x: x), x), observe(partial(run, Residual), x)):
         raise Mismatch("it changes the residual stream in place")
-    on_stream = {name: seen for name, seen, _ in calls if isinstance(seen, bool)}
+    return calls
+
+
+def _recipe(layer: Any, calls: list[_Call]) -> Recipe:
+    on_stream = {call.name: call.after_add for call in calls if call.after_add is not None}
     attention = None
     projections: tuple[str, ...] = ()
-    if len(calls) > 1 and calls[0][1] is False and calls[1][1] is calls[0][2]:
-        found = getattr(layer, calls[1][0])._modules
+    if len(calls) > 1 and calls[0].after_add is False and calls[1].input is calls[0].output:
+        found = getattr(layer, calls[1].name)._modules
         projections = tuple(name for name in _PROJECTIONS if found.get(name) is not None)
-        attention = calls[1][0] if projections else None
-    added = tuple(name for name, pending in on_stream.items() if pending)
+        attention = calls[1].name if projections else None
+    added = tuple(name for name, after_add in on_stream.items() if after_add)
     if not (added or attention):
         raise Mismatch("none of its norms comes after a residual add or before the projections")
     return Recipe(tuple(on_stream), added, attention, projections)

@@ -40,7 +40,10 @@ def is_candidate(module: Module) -> bool:
     linears = len(_linears(module))
     if type(module).__name__.endswith(_NAMED):
         return linears > 0
-    return linears in (2, 3) and len(parameter_names(stock_class(module).forward)) == 2
+    forward = stock_class(module).forward
+    return (
+        linears in (2, 3) and forward is not Module.forward and len(parameter_names(forward)) == 2
+    )
 
 
 def _linears(module: Module) -> dict[str, Any]:
@@ -172,7 +175,7 @@ def _route(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:
     for name, kind in recipe.others:
-        child = mlp._modules[name]
+        child: Any = mlp._modules[name]
         if type(child) is not kind or not (is_unhooked(child) or computes_the_same(child)):
             return name
     return None

@@ -34,14 +34,14 @@ class Recipe(NamedTuple):
 
 
 def is_candidate(module: Module) -> bool:
-    named = "Norm" in type(module).__name__ or _eps_names(module)
-    return bool(named) and not module._modules
+    has_eps = bool(_eps_names(module)) and len(module._parameters) < 2
+    return ("Norm" in type(module).__name__ or has_eps) and not module._modules
 
 
 def recognise(norm: Any) -> Recipe:
     weights = [name for name, weight in norm._parameters.items() if weight is not None]
     if len(weights) > 1 or any(getattr(norm, name).dim() != 1 for name in weights):
-        raise Mismatch(f"it has {' and '.join(weights)}, where an RMSNorm has one vector")
+        raise Mismatch(f"it learns {' and '.join(weights)}, and an RMSNorm only one vector")
     weight, forward = next(iter(weights), None), stock_class(norm).forward
     width = len(getattr(norm, weight)) if weight else _WIDTH_WITHOUT_WEIGHT
     gated = len(parameter_names(forward)) > 2

@@ -20,13 +20,15 @@ from .forwards import RECIPE, stock_class
 
 Result = TypeVar("Result")
 
-_UNKNOWN_VALUE = 0.37
-"""For tensors that the probe knows nothing of. No step leaves its input unchanged with this."""
 _TORCHS_OWN = frozenset(vars(Module()))
 
 
 class Mismatch(Exception):
     """Why a module is not replaced, as a clause about it."""
+
+
+class Failure(Mismatch):
+    """Its `forward` raised an error on a probe's inputs."""
 
 
 def isolated(probe: Callable[..., Result], *arguments: Any) -> Result:
@@ -62,16 +64,18 @@ def attempt(function: Callable[..., Result], *arguments: Any, **keywords: Any) -
         raise
     except Exception as error:
         cause = str(error).partition("\n")[0]
-        raise Mismatch(f"it fails on a probe ({type(error).__name__}: {cause})") from error
+        raise Failure(f"it fails on a probe ({type(error).__name__}: {cause})") from error
 
 
 def replica(module: Module, training: bool, stand_ins: Mapping[str, object]) -> Any:
     """Return a shallow copy in which `stand_ins` take the place of the members with those names."""
     copy: Any = object.__new__(stock_class(module))
-    unknown = torch.full((), _UNKNOWN_VALUE, dtype=torch.float32)
     members = {**vars(module), **module._parameters, **module._buffers}
     vars(copy).update(
-        {name: unknown if isinstance(value, Tensor) else value for name, value in members.items()},
+        {
+            name: unknown() if isinstance(value, Tensor) else value
+            for name, value in members.items()
+        },
         training=training,
     )
     for name, child in module._modules.items():
@@ -79,6 +83,27 @@ def replica(module: Module, training: bool, stand_ins: Mapping[str, object]) -> 
             vars(copy)[name] = partial(_call_child, name, child, training)
     vars(copy).update(stand_ins)
     return copy
+
+
+def unknown() -> Tensor:
+    """A stand-in for any tensor that a probe knows nothing of. Few steps are idle with it."""
+    return torch.full((), 0.37, dtype=torch.float32)
+
+
+class FakeChild:
+    """A child module whose calls, and those of its own children and methods, go to `function`."""
+
+    def __init__(self, child: object, function: Callable[..., Any]) -> None:
+        self._child, self._function = child, function
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._child, name)
+        if isinstance(value, Tensor):
+            return unknown()
+        return FakeChild(value, self._function) if callable(value) else value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
 
 def _call_child(name: str, child: Module, training: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,11 +85,14 @@ def recognise_function(function: Any) -> Recipe:
             if width * (1 + half) <= _WIDTH
             and agree(seen, observe(partial(_formula, cos, sin, axis, half), *heads))
         }
+        if count == 2 and parameters[names[1]].default is None:  # A caller may give only q.
+            alone = observe(lambda q, theirs=theirs: theirs(q, None), heads[0])
+            halves = halves if agree(alone, seen[::2]) else set()
         layouts.append((axes, axis))
         result = attempt(theirs, *[tensor.bfloat16() for tensor in heads])
         promotes = (result[0] if count == 2 else result).dtype == torch.float32
     if len(halves) != 1 or (3, default) not in layouts:
-        raise Mismatch("it does not pair each value of a head's first half with one of the second")
+        raise Mismatch("it pairs other values than Llama's does, or takes other shapes")
     return Recipe(names, default, tuple(dict.fromkeys(layouts)), halves.pop(), promotes)
 
 
@@ -124,11 +127,14 @@ def _replacement(function: Function) -> Any:
 def run(function: Function, recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(recipe.names, args, strict=False), **kwargs)
     count, axis = recipe.names.index("cos"), given.pop(_AXIS, recipe.axis)
-    *heads, cos, sin = [given.pop(name) for name in recipe.names[: count + 2]]
+    *heads, cos, sin = [given.pop(name, None) for name in recipe.names[: count + 2]]
+    heads = [tensor for tensor in heads if tensor is not None]
     if given or (cos.dim(), axis) not in recipe.layouts or not _fit(heads, cos, sin, axis):
         if not is_compiling():
-            shapes = ", ".join(f"{tensor.dim()} axes" for tensor in (*heads, cos))
-            warn_once(f"kernelzoo runs a model's own rotary embedding for a call with {shapes}")
+            warn_once(
+                "a model runs its own rotary embedding, since kernelzoo.rope takes only constant "
+                "tables with a row for each position, and heads with four axes"
+            )
         return function(*args, **kwargs)
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
@@ -136,11 +142,11 @@ def run(function: Function, recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any
         cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
     if axis == 2:
         heads = [tensor.transpose(1, 2) for tensor in heads]
-    q, k = heads if count == 2 else (heads[0], heads[0].detach()[:, :0])
+    q, k = heads if len(heads) == 2 else (heads[0], heads[0].detach()[:, :0])
     q, k = (rope if recipe.promotes else rope_unpromoted)(q, k, cos, sin)
     if axis == 2:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
-    return (q, k) if count == 2 else q
+    return (q, k) if len(heads) == 2 else q
 
 
 def _fit(heads: list[Tensor], cos: Tensor, sin: Tensor, axis: int) -> bool:

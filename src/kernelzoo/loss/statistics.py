@@ -102,7 +102,6 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     fake=lambda logits, label, *_: _fake(label),
     save=_save,
     backward=_gradients,
-    sharded=None,
 )
 def row_statistics(logits: Tensor, label: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
     return _forward.run(_dense(logits, label, weight), *options)
@@ -160,7 +159,6 @@ def _head_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     fake=lambda x, weight, label, *_: _fake(label),
     save=_save,
     backward=_head_gradients,
-    sharded=None,
 )
 def _head_statistics(*arguments: Any) -> Tensor:
     return _head_forward.run(_dense(*arguments[:4]), *arguments[4:])

@@ -7,7 +7,8 @@
    through a registered custom op, which is what those need to see.
 
 On the third route, DTensors first go to the op's `sharded` rule, which is given the op itself and
-then the arguments (see `sharding.py`). `torch.func` gets a wrapper (see `transforms.py`).
+then the arguments (see `sharding.py`). Without a rule, torch refuses them. `torch.func` gets a
+wrapper (see `transforms.py`).
 
 Each decorator takes the custom op's schema and returns a function that picks the route. Arguments
 are positional, as in the schema, with the tensors first. Parameters with defaults are extras for
@@ -70,7 +71,12 @@ _BACKWARD = """
 
 
 def inference_op(
-    schema: str, *, check: Function, fake: Function, sharded: Function, fp8_as_bytes: bool = False
+    schema: str,
+    *,
+    check: Function,
+    fake: Function,
+    sharded: Function | None = None,
+    fp8_as_bytes: bool = False,
 ) -> Decorator:
     """Define an op whose outputs carry no gradient. Its extras are optional tensors.
 
@@ -88,7 +94,7 @@ def inference_op(
 
         def traced(*arguments: Any, **extras: Any) -> Any:
             check(*arguments, **extras)
-            if any_dtensor(arguments):
+            if sharded and any_dtensor(arguments):
                 return sharded(routed, *arguments)
             _check_tangents(signature.name, arguments)
             inputs = [
@@ -110,7 +116,7 @@ def differentiable_op(
     fake: Function,
     save: Function,
     backward: Function,
-    sharded: Function | None,
+    sharded: Function | None = None,
     saved_outputs: bool = False,
     as_custom_op: Function | None = None,
 ) -> Decorator:
@@ -121,7 +127,6 @@ def differentiable_op(
     `saved_outputs`, every output after the first is only for `save`, and callers do not get it.
     A backward pass that needs them again calls the op's `all_outputs`.
     `as_custom_op` is what the custom op runs, if it has to do more than the eager routes.
-    `sharded` is None for an op that only ever gets local tensors.
     """
     signature = Signature.parse(schema)
 

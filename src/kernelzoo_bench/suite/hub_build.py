@@ -1,5 +1,7 @@
 """Write a package of Python sources in the layout that `kernels` loads."""
 
+import base64
+import hashlib
 import json
 import shutil
 import tempfile
@@ -52,8 +54,20 @@ def _write_variant(package: Path, variant: Path, backend: str) -> None:
         "license": "NOASSERTION",
         "python-depends": [],
         "backend": {"type": backend},
+        "digest": {"algorithm": "sha256", "files": _file_digests(variant)},
     }
     (variant / "metadata.json").write_text(json.dumps(metadata, indent=1) + "\n")
+
+
+def _file_digests(variant: Path) -> dict[str, str]:
+    """`kernels` compares each file with these before it imports a downloaded build."""
+    return {
+        path.relative_to(variant).as_posix(): base64.b64encode(
+            hashlib.sha256(path.read_bytes()).digest()
+        ).decode()
+        for path in sorted(variant.rglob("*"))
+        if path.is_file()
+    }
 
 
 def _digest(variant: Path) -> str:
