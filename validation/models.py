@@ -6,10 +6,12 @@ The tests run this, and docs/models.md is made from it.
 import copy
 import inspect
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import torch
 import transformers
 from torch import Tensor
@@ -35,7 +37,8 @@ _SIZES = {
     " decoder_attention_heads encoder_attention_heads encoder_layers num_experts_per_tok moe_k"
     " moe_topk top_k_experts linear_num_key_heads linear_num_value_heads index_n_heads o_groups"
     " num_global_layers num_global_key_value_heads num_kv_shared_layers",
-    1: "n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
+    1: "n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace"
+    " bos_token_id eos_token_id",
     0: "pad_token_id",
     64: "mamba_d_ssm",
     128: "vocab_size vocab_size_per_layer_input",
@@ -93,19 +96,6 @@ _MOST_WEIGHTS = 30e6
 _PARTS = ("norm", "layer", "mlp", "rope", "experts")
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 TOLERANCE = 2e-4
-_INTRODUCTION = f"""# Models
-
-What [`kz.patch`](fine-tuning.md#kzpatch) replaces in each language model of transformers {transformers.__version__}.
-It goes by what a module computes, so a model that is not listed gets whatever fits too. `print(kz.patch(model))` gives
-the reason for each module that is skipped.
-
-`python -m validation models` writes this page, and the tests make the same comparison. Each class is built with a tiny
-config in which caps, clamps and multipliers have an effect, and runs on text in fp32. Its loss, gradients and logits must
-equal the stock model's, to {TOLERANCE:.0e} of each tensor's largest value.
-
-The numbers count the tiny model's replaced modules. Under **Loss**, "fused" means that a training step holds no logits,
-and "of logits" that only the cross-entropy is ours.
-"""
 
 
 class Unbuildable(Exception):
@@ -125,7 +115,7 @@ class Outcome:
 
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ops: set[str] = set()
 
     def __torch_dispatch__(
@@ -247,12 +237,10 @@ def run() -> bool:
     if wrong:
         print(f"These differ from stock, so {PAGE.name} was not written: {', '.join(wrong)}")
         return False
-    heading = "| Class | Norms | Layers | MLPs | RoPE | Experts | Loss | Skipped |"
-    untested = (
-        "## Not tested\n\nThese need other inputs than text, or do not run with the tiny config: "
-        + ", ".join(unbuildable)
+    source = Path(__file__).with_suffix(".md.jinja").read_text(encoding="utf-8")
+    page = jinja2.Template(source, keep_trailing_newline=True).render(
+        version=transformers.__version__, tolerance=TOLERANCE, rows=rows, unbuildable=unbuildable
     )
-    lines = [_INTRODUCTION, heading, "|---" * 8 + "|", *rows, "", untested + ".", ""]
-    PAGE.write_text("\n".join(lines), encoding="utf-8")
+    PAGE.write_text(page, encoding="utf-8")
     print(f"{len(rows)} classes match stock, and {len(unbuildable)} could not be built")
     return True

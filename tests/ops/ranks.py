@@ -1,4 +1,4 @@
-"""Groups of real processes for tests. On one GPU, a lone rank uses NCCL and several share by gloo."""
+"""Groups of real processes. On one GPU, a lone rank uses NCCL and several share it over gloo."""
 
 import traceback
 

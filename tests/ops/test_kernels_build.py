@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
+from importlib import import_module
 
 import kernels
 import pytest
 import torch
-from transformers import GemmaConfig, GemmaForCausalLM, LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers import AutoConfig, GemmaConfig, GemmaForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 import kernelzoo as kz
 from kernelzoo_bench.case import Draw
@@ -143,11 +145,105 @@ def test_kernelize(folder, build, model_class, config, norm_layer, compiled, mon
     torch.testing.assert_close(*results)
 
 
-def test_kernelize_refuses_another_activation(folder, monkeypatch):
-    mlp = LlamaMLP(LlamaConfig(**TINY, hidden_act="relu")).to(DEVICE)
-    kernelized(mlp, folder, {LlamaMLP: "GatedMLP"}, kernels.Mode.INFERENCE, monkeypatch)
-    with pytest.raises(ValueError, match=r"LlamaMLP.act_fn is ReLU\(\); expected"):
-        mlp(torch.ones(1, 64, device=DEVICE))
+def stock_module(family, name, **settings):
+    config = partial(AutoConfig.for_model, family, hidden_size=64, intermediate_size=136)
+    kind = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)
+    module = kind(config(**settings)) if name.endswith("MLP") else kind(64)
+    for weight in module.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    return module.to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "settings"),
+    [
+        ("llama", "LlamaMLP", {"hidden_act": "relu"}),
+        ("falcon_h1", "FalconH1MLP", {"mlp_multipliers": [0.5, 0.25]}),
+        ("deepseek_v4", "DeepseekV4MLP", {}),
+        ("bitnet", "BitNetMLP", {"hidden_act": "silu"}),
+        ("cohere", "CohereLayerNorm", {}),
+    ],
+)
+def test_kernelize_refuses_a_look_alike(folder, family, name, settings, monkeypatch):
+    module = stock_module(family, name, **settings)
+    layers = {type(module): "LigerSwiGLUMLP" if name.endswith("MLP") else "LigerRMSNorm"}
+    kernelized(module, folder, layers, kernels.Mode.INFERENCE, monkeypatch)
+    with pytest.raises(ValueError, match=f"kernelzoo cannot run a {name}: it "):
+        module(torch.ones(1, 64, device=DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "layer"),
+    [
+        ("llama", "LlamaMLP", "LigerSwiGLUMLP"),
+        ("llama", "LlamaMLP", "LigerTiledGEGLUMLP"),
+        ("gemma", "GemmaMLP", "LigerGEGLUMLP"),
+        ("phi3", "Phi3MLP", "LigerTiledSwiGLUMLP"),
+        ("olmo2", "Olmo2RMSNorm", "LigerRMSNorm"),
+        ("gemma", "GemmaRMSNorm", "LigerRMSNorm"),
+        ("qwen3_next", "Qwen3NextRMSNorm", "RMSNormZeroCentered"),
+        ("qwen3_next", "Qwen3NextRMSNormGated", "RMSNormGated"),
+        ("mamba2", "MambaRMSNormGated", "RMSNormGated"),
+    ],
+)
+def test_a_layer_computes_what_it_replaces(folder, family, name, layer, monkeypatch):
+    stock = stock_module(family, name)
+    module = copy.deepcopy(stock)
+    kernelized(module, folder, {type(stock): layer}, kernels.Mode.TRAINING, monkeypatch)
+    inputs = torch.randn(1 + name.endswith("Gated"), 3, 64, device=DEVICE)
+    assert "forward" in vars(module)
+    torch.testing.assert_close(module(*inputs), stock(*inputs))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "cohere"])
+def test_the_rotary_function_that_transformers_marks(folder, family, compiled):
+    modeling = import_module(f"transformers.models.{family}.modeling_{family}")
+    stock = getattr(modeling.apply_rotary_pos_emb, "forward", modeling.apply_rotary_pos_emb)
+    function = kernels.use_kernel_forward_from_hub("rotary_pos_emb")(
+        lambda q, k, cos, sin, unsqueeze_dim=1: stock(q, k, cos, sin, unsqueeze_dim)
+    )
+    layer = kernels.LocalLayerRepository(folder, layer_name="apply_rotary_transformers")
+    with kernels.use_kernel_mapping({"rotary_pos_emb": {DEVICE: layer}}, inherit_mapping=False):
+        kernels.kernelize(function, mode=kernels.Mode.TRAINING, device=DEVICE, use_fallback=False)
+    heads = torch.randn(2, 2, 3, 5, 16, device=DEVICE)
+    tables = torch.randn(2, 1, 5, 8 if family == "gpt_oss" else 16, device=DEVICE)
+    if family == "cohere":  # It pairs neighbouring values.
+        with pytest.raises(ValueError, match="pairs other values"):
+            function(*heads, *tables)
+        return
+    torch.compiler.reset()
+    run = torch.compile(
+        lambda *t: function(*t), fullgraph=True, backend="aot_eager", disable=not compiled
+    )
+    torch.testing.assert_close(run(*heads, *tables), stock(*heads, *tables))
+
+
+def test_ligers_other_names(folder, build, monkeypatch):
+    head, hidden = torch.nn.Linear(8, 11).to(DEVICE), torch.randn(2, 5, 8, device=DEVICE)
+    labels, logits = torch.arange(10, device=DEVICE).view(2, 5), head(hidden)
+    kernelized(head, folder, {type(head): "LigerLinear"}, kernels.Mode.TRAINING, monkeypatch)
+    assert_same_bits(head(hidden), logits)
+    fused = {"hidden_states": hidden, "lm_head_weight": head.weight, "lm_head_bias": head.bias}
+    expected = ForCausalLMLoss(3 * (logits / 3).tanh(), labels, 11, 7)
+    for loss in (build.layers.LigerForCausalLMLoss, build.layers.LigerForCausalLMLossLayer()):
+        found = loss(None, labels, 11, 7, **fused, hidden_size=8, final_logit_softcapping=3.0)
+        torch.testing.assert_close(found, expected)
+        with pytest.raises(ValueError, match="label_smoothing is given"):
+            loss(logits, labels, 11, label_smoothing=0.1)
+    tensors = *torch.randn(2, 1, 3, 5, 8, device=DEVICE), *torch.randn(2, 1, 5, 8, device=DEVICE)
+    for rotate in (build.layers.liger_rotary_pos_emb, build.layers.liger_rotary_pos_emb_layer()):
+        assert_same_bits(rotate(*tensors), kz.rope(*tensors))
+
+
+def test_kernels_accepts_the_digest_until_a_file_changes(folder, tmp_path):
+    rust = pytest.importorskip("kernels._rust")
+    variant = shutil.copytree(folder / "build/torch-cpu", tmp_path / "variant")
+    digest = rust.Metadata.read_from_file(variant / "metadata.json").digest
+    digest.validate(rust.Digest.hash_variant(digest.algorithm, variant))
+    (variant / "mlp/tiles.py").write_text("# mine")
+    with pytest.raises(rust.DigestValidationError, match="mlp/tiles.py"):
+        digest.validate(rust.Digest.hash_variant(digest.algorithm, variant))
 
 
 def test_building_again_replaces_only_an_untouched_build(tmp_path, capsys):

@@ -1,6 +1,8 @@
 import copy
 import inspect
 import pickle
+from contextlib import nullcontext
+from unittest import mock
 
 import peft
 import pytest
@@ -8,11 +10,16 @@ import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import kernelzoo as kz
 from examples import fine_tune
+from kernelzoo.integrations import decoder_layer
+from kernelzoo.norm.projections import normed_projections
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2"]
+from .promises import Passing
+
+FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "granite", "phi3"]
 SIZES = {
     "vocab_size": 101,
     "hidden_size": 32,
@@ -140,8 +147,12 @@ def test_undo_refuses_a_module_whose_class_has_changed_again(device):
 
 def test_unknown_models_and_options_are_named(device):
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
-    with pytest.raises(ValueError, match="GPT2Model of type 'gpt2'; expected .* llama, mistral"):
-        kz.patch(transformers.GPT2Model(config))
+    with pytest.warns(UserWarning, match="skipped h.0.ln_1 and 2 more: it learns weight and bias"):
+        assert str(kz.patch(transformers.GPT2Model(config))).startswith(
+            "GPT2Model: replaced nothing"
+        )
+    with pytest.raises(ValueError, match="model is a Linear with no norm, .*; expected"):
+        kz.patch(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="model is a str; expected"):
         kz.patch("meta-llama/Llama-3.1-8B")
     with pytest.raises(TypeError, match="loss is a str; expected True or False"):
@@ -153,24 +164,36 @@ def test_what_cannot_be_replaced_is_reported(device):
     patched = copy.deepcopy(stock)
     norm = patched.model.layers[0].post_attention_layernorm
     norm.forward = lambda x: type(norm).forward(norm, x)
-    with pytest.warns(UserWarning, match="skipped model.layers.0.mlp and 2 more: .*ReLU"):
+    with pytest.warns(UserWarning, match="skipped model.layers.0 and 3 more: its post_att"):
         report = kz.patch(patched)
+    assert "skipped model.layers.*.mlp (2): it computes something other than SiLU" in str(report)
     assert "another library" in report.skipped["model.layers.0.post_attention_layernorm"]
     assert_trains_alike(stock, patched, batch(device))
 
 
 @pytest.mark.parametrize(
-    "name", ["input_layernorm", "post_attention_layernorm", "self_attn.k_proj", "self_attn", "head"]
+    "name",
+    [
+        "input_layernorm",
+        "post_attention_layernorm",
+        "self_attn.k_proj",
+        "self_attn",
+        "mlp.act_fn",
+        "mlp.up_proj",
+        "head",
+    ],
 )
 def test_hooks_on_fused_modules_still_run(device, name):
     def double(module, inputs, output):
         return (2 * output[0], *output[1:]) if isinstance(output, tuple) else 2 * output
 
-    models = pair(device)
+    report = kz.patch(build(device))
+    models = build(device), report.model
     for model in models:
         path = "lm_head" if name == "head" else f"model.layers.1.{name}"
         model.get_submodule(path).register_forward_hook(double)
     assert_trains_alike(*models, batch(device))
+    assert bool(report.limited) == (name != "self_attn")
 
 
 def test_accelerates_device_hooks(device):
@@ -179,7 +202,12 @@ def test_accelerates_device_hooks(device):
     for module in patched.modules():
         add_hook_to_module(module, AlignDevicesHook(device))
     report = kz.patch(patched)
-    assert our_ops(patched, inputs) == {"rms_norm", "rope", "gated_activation", "cross_entropy"}
+    assert our_ops(patched, inputs) == {
+        "rms_norm",
+        "rope",
+        "gated_activation",
+        "linear_cross_entropy",
+    }
     assert_trains_alike(stock, patched, inputs)
     report.undo()
     assert not our_ops(patched, inputs)
@@ -203,6 +231,73 @@ def test_the_arguments_of_forward(device):
     kz.patch(patched, keep_logits=True)
     assert_close(patched(**inputs).logits, theirs.logits)
     assert_trains_alike(stock, patched, inputs, num_items_in_batch=40)
+
+
+def test_skip_logits(device):
+    (stock, patched), inputs = pair(device, "granite", logits_scaling=3.0), batch(device)
+    expected = stock.eval()(**inputs)
+    output = patched.eval()(**inputs, skip_logits=True)
+    assert_close((output.loss, output.logits), (expected.loss, None))
+    assert "linear_cross_entropy" in our_ops(patched, inputs | {"skip_logits": True})
+    assert_close(patched.train()(**inputs, skip_logits=False).logits, expected.logits)
+    patched.lm_head.register_forward_hook(lambda *_: None)
+    output = patched(**inputs, skip_logits=True)
+    assert_close((output.loss, output.logits), (expected.loss, None))
+    with pytest.raises(ValueError, match="skip_logits is True and labels is None; expected"):
+        patched(inputs["input_ids"], skip_logits=True)
+
+
+def fused_projections(model, inputs):
+    with mock.patch.object(decoder_layer, "normed_projections", wraps=normed_projections) as spy:
+        model(**inputs)
+    return spy.call_count
+
+
+def test_asking_for_hidden_states_does_not_end_a_fusion(device):
+    report, inputs = kz.patch(build(device)), batch(device)
+    assert fused_projections(report.model, inputs | {"output_hidden_states": True}) == 2
+    assert (fused_projections(report.model, inputs), report.limited) == (2, {})
+
+
+def watch_everything(model):
+    return FlopCounterMode(display=False)
+
+
+def hook_on(path, register="register_forward_hook"):
+    return lambda model: getattr(model.get_submodule(path), register)(lambda *_: None)
+
+
+@pytest.mark.parametrize("goes", [False, True], ids=["comes", "goes"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        watch_everything,
+        lambda model: Passing(),
+        hook_on("model.layers.0.self_attn.k_proj"),
+        hook_on("model.layers.0.self_attn", "register_forward_pre_hook"),
+        hook_on("model.layers.0.input_layernorm"),
+        hook_on("model.layers.0.post_attention_layernorm"),
+        hook_on("model.layers.0.mlp.act_fn"),
+        hook_on("model.layers.1.mlp.down_proj", "register_full_backward_hook"),
+    ],
+)
+def test_a_checkpointed_layer_recomputes_by_its_first_route(device, change, goes):
+    (stock, patched), inputs = pair(device), batch(device)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    with change(patched) if goes else nullcontext():
+        loss = patched(**inputs).loss
+    with nullcontext() if goes else change(patched):
+        loss.backward()
+    assert_close([p.grad for p in patched.parameters()], loss_and_gradients(stock, inputs)[1:])
+
+
+def test_torch_func_grad(device):
+    (stock, patched), inputs = pair(device), batch(device)
+    del inputs["attention_mask"]
+    grads = torch.func.grad(lambda p: torch.func.functional_call(patched, p, (), inputs).loss)(
+        {name: weight.detach() for name, weight in patched.named_parameters()}
+    )
+    assert_close([*grads.values()], loss_and_gradients(stock, inputs)[1:])
 
 
 def test_a_loss_function_of_the_users_is_kept(device):
@@ -240,7 +335,7 @@ def test_autocast_is_as_near_to_fp32_as_stock(device, dtype):
     assert errors[1] < 2 * errors[0]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "phi3"])
 def test_compiles_without_a_graph_break(device, family):
     torch.compiler.reset()
     (stock, patched), inputs = pair(device, family, num_hidden_layers=1), batch(device)

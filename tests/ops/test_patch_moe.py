@@ -23,9 +23,10 @@ def stock(request, device):
     return build(device, request.param, experts_implementation="eager", **settings).eval()
 
 
+@torch.no_grad()
 def outputs(model, device):
     result = model(**batch(device), output_router_logits=True)
-    return [t.detach() for t in (result.logits, result.loss, *result.router_logits)]
+    return [result.logits, result.loss, *result.router_logits]
 
 
 def test_patched_logits_match(stock, device):
@@ -35,7 +36,8 @@ def test_patched_logits_match(stock, device):
     assert {"norm", "layer", "rope"} < set(report.replaced.values())
     layer = report.model.model.layers[1]
     layer.mlp = pickle.loads(pickle.dumps(layer.mlp))
-    assert "fused_moe" in our_ops(report.model, batch(device))
+    with torch.no_grad():
+        assert "fused_moe" in our_ops(report.model, batch(device))
     assert_close(outputs(report.model, device), outputs(stock, device))
     prompt = batch(device, 1)["input_ids"]
     assert_close(*(m.generate(prompt, max_new_tokens=4) for m in (report.model, stock)))
@@ -66,11 +68,11 @@ def test_mixtral_trains_with_jitter_which_overwrites_the_normed_values(device):
     assert_close(*results)
 
 
-def test_training_is_refused_until_the_experts_are_left_out(stock, device):
-    patched = kz.patch(copy.deepcopy(stock.train())).model
-    with pytest.raises(NotImplementedError, match=r"patch\(model, experts=False\)"):
-        patched(**batch(device)).loss.backward()
-    assert_trains_alike(stock, kz.patch(patched, experts=False).model, batch(device))
+def test_training_runs_the_stock_experts_and_keeps_the_routers_loss(stock, device):
+    report = kz.patch(copy.deepcopy(stock.train()))
+    assert "when gradients are recorded" in report.limited["model.layers.1.mlp.experts"]
+    assert "linear_cross_entropy" in our_ops(report.model, batch(device))
+    assert_trains_alike(stock, report.model, batch(device), output_router_logits=True)
 
 
 def test_as_an_experts_implementation(stock, device, tmp_path):
@@ -90,6 +92,13 @@ def test_transposed_weights(stock, device):
     experts.is_transposed = True
     stock.set_experts_implementation(kz.register_experts())
     assert_close(outputs(stock, device), expected)
+
+
+def test_quantised_experts_are_reported(stock):
+    experts = stock.model.layers[1].mlp.experts
+    experts.down_proj.data = experts.down_proj.data.to(torch.float8_e4m3fn)
+    with pytest.warns(UserWarning, match="down_proj in torch.float8_e4m3fn; expected"):
+        kz.patch(stock)
 
 
 def test_experts_that_compute_something_else_are_refused(stock, device):

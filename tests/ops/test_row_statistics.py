@@ -18,11 +18,14 @@ def reference(logits, label, weight, softcap, summed):
     return torch.stack([logits.logsumexp(-1), picked, weighted], -1) * (label != IGNORED)[..., None]
 
 
-def both_passes(op):
+def both_passes(op, classes):
+    """The statistics are judged by what they are for: each row's loss, with label smoothing."""
+
     def run(grad, *leaves):
-        found = op(*leaves)
-        grads = torch.autograd.grad(found, leaves, grad.to(found.dtype))
-        return found.detach().to(torch.promote_types(grad.dtype, torch.float32)), *grads
+        log_sum, picked, weighted = op(*leaves).unbind(-1)
+        loss = log_sum - 0.9 * picked - 0.1 / classes * weighted
+        grads = torch.autograd.grad(loss, leaves, grad.to(loss.dtype))
+        return loss.detach().to(torch.promote_types(grad.dtype, torch.float32)), *grads
 
     return run
 
@@ -34,14 +37,14 @@ def labels(draw, rows, classes):
 
 
 @pytest.mark.parametrize(("softcap", "summed"), [(None, False), (3.0, True)])
-@pytest.mark.parametrize("classes", [1, 96, 4099, 33000])
+@pytest.mark.parametrize("classes", [2, 96, 4099, 33000])
 def test_error_is_within_twice_eager(backend, dtype, classes, softcap, summed):
     draw = backend.draw()
     weight = draw.normal(classes, dtype=torch.float32).abs() if summed else None
     rest = labels(draw, 5, classes), weight, softcap, summed
-    inputs = draw.normal(5, 3, dtype=dtype), draw.normal(5, classes, dtype=dtype, std=3, grad=True)
-    oracle = Oracle(both_passes(lambda logits: reference(logits, *rest)), inputs)
-    oracle.judge(both_passes(lambda logits: row_statistics(logits, *rest))(*inputs))
+    inputs = draw.normal(5, dtype=dtype), draw.normal(5, classes, dtype=dtype, std=3, grad=True)
+    oracle = Oracle(both_passes(lambda logits: reference(logits, *rest), classes), inputs)
+    oracle.judge(both_passes(lambda logits: row_statistics(logits, *rest), classes)(*inputs))
 
 
 @pytest.mark.parametrize("chunks", [False, True])
@@ -52,10 +55,14 @@ def test_of_a_head(backend, chunks, monkeypatch):
     label = labels(draw, rows, 1003)
     shapes = [(rows, 24), (1003, 24), (1003,)]
     leaves = [draw.normal(*shape, dtype=torch.float16, std=0.5, grad=True) for shape in shapes]
-    inputs = draw.normal(rows, 3, dtype=torch.float16, std=0.1), *leaves
+    inputs = draw.normal(rows, dtype=torch.float16, std=0.1), *leaves
     linear = torch.nn.functional.linear
-    oracle = Oracle(both_passes(lambda *t: reference(linear(*t), label, None, 5.0, True)), inputs)
-    ours = both_passes(lambda x, weight, bias: head_statistics(x, weight, label, bias, 5.0, True))
+    oracle = Oracle(
+        both_passes(lambda *t: reference(linear(*t), label, None, 5.0, True), 1003), inputs
+    )
+    ours = both_passes(
+        lambda x, weight, bias: head_statistics(x, weight, label, bias, 5.0, True), 1003
+    )
     oracle.judge(ours(*inputs))
 
 

@@ -39,10 +39,10 @@ def whole(value):
 def results(op, tensors, differentiable):
     leaves = [t.detach().requires_grad_(i < differentiable) for i, t in enumerate(tensors)]
     outputs = op(*leaves)
-    outputs = [whole(o) for o in (outputs if isinstance(outputs, tuple) else [outputs])]
+    outputs = [whole(o.float()) for o in (outputs if isinstance(outputs, tuple) else [outputs])]
     if differentiable:
         sum((o * normal(*o.shape, seed=5)).sum() for o in outputs).backward()
-    return [o.detach().float() for o in outputs] + [whole(t.grad) for t in leaves[:differentiable]]
+    return [o.detach() for o in outputs] + [whole(t.grad) for t in leaves[:differentiable]]
 
 
 def assert_alike(op, tensors, placements, mesh, differentiable=None):

@@ -75,6 +75,9 @@ class Logits(Lazy):
     def float(self) -> Any:
         return self.record("float") or self.value().float()
 
+    def tanh(self) -> Any:
+        return self.record("tanh") or self.value().tanh()
+
 
 def is_candidate(module: Any) -> bool:
     stock = stock_class(module)

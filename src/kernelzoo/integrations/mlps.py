@@ -175,8 +175,8 @@ def _route(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:
     for name, kind in recipe.others:
-        child: Any = mlp._modules[name]
-        if type(child) is not kind or not (is_unhooked(child) or computes_the_same(child)):
+        child = getattr(mlp, name)
+        if not (is_unhooked(child) or computes_the_same(child)) or type(child) is not kind:
             return name
     return None
 
