@@ -63,6 +63,7 @@ def test_matches_stock(device, name):
             if name not in report.replaced and is_rms_norm_or_gated_mlp(module)
         }
         assert left <= report.skipped.keys()
+        left -= {"model.visual.merger"}  # GLM-4V's has a gated MLP among its other steps.
         assert bool(left) == (CLASSES[name] in EXTRA_STEPS), left
 
 

@@ -155,8 +155,12 @@ def _logits_at_the_loss(model: Any, recipe: Recipe, lazily: bool) -> Tensor | No
         lambda x=hidden, **__: _Outputs(logits(x)) if recipe.nested else logits(x),
     )
     forward = innermost(stock_class(model))
-    takes_embeddings = "inputs_embeds" in parameter_names(forward)
-    inputs = {"inputs_embeds": hidden} if takes_embeddings else {"input_ids": labels}
+    names = parameter_names(forward)
+    inputs: dict[str, Any] = (
+        {"inputs_embeds": hidden} if "inputs_embeds" in names else {"input_ids": labels}
+    )
+    if "output_router_logits" in names:  # The stand-in has none to make an auxiliary loss from.
+        inputs["output_router_logits"] = False
     view = View(replica(model, True, stand_ins), {"loss_function": loss_function})
     attempt(forward, view, **inputs, labels=labels)
     if len(seen) != 1:

@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
 def is_candidate(module: Module) -> bool:
     linears = len(_linears(module))
-    if type(module).__name__.endswith(_NAMED):
+    if type(module).__name__.endswith(_NAMED) or "down_proj" in module._modules:
         return linears > 0
     forward = stock_class(module).forward
     return (
@@ -74,7 +74,9 @@ def recognise(mlp: Any, forward: Callable[..., Any] | None = None) -> Recipe:
                 return recipe._replace(activation=found)
             except Mismatch as reason:
                 reasons.append(reason)
-    raise next(iter(reasons), Mismatch("it has no gate and up projections of one width"))
+    raise next(
+        iter(reasons), Mismatch("its linear layers are not just a gate, an up and a down one")
+    )
 
 
 def _roles(linears: dict[str, Any]) -> Iterator[tuple[str, ...]]:
