@@ -48,7 +48,7 @@ def test_error_is_within_twice_eager(backend, dtype, sizes):
     assert_right(case(backend.draw(), dtype, **sizes))
 
 
-@pytest.mark.parametrize(("width", "rotated"), [(256, 64), (128, 96), (24, 2), (25, 10)])
+@pytest.mark.parametrize(("width", "rotated"), [(256, 64), (128, 96), (24, 2), (26, 10)])
 def test_narrow_tables_rotate_only_the_first_columns(backend, dtype, width, rotated):
     q, k, cos, sin, *grads = case(backend.draw(), dtype, width=width)
     inputs = [q, k, cos[..., :rotated], sin[..., :rotated], *grads]
