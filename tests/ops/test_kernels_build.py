@@ -183,7 +183,7 @@ def test_kernelize_refuses_a_look_alike(folder, family, name, settings, monkeypa
         ("gemma", "GemmaRMSNorm", "LigerRMSNorm"),
         ("qwen3_next", "Qwen3NextRMSNorm", "RMSNormZeroCentered"),
         ("qwen3_next", "Qwen3NextRMSNormGated", "RMSNormGated"),
-        ("mamba2", "MambaRMSNormGated", "RMSNormGated"),
+        ("bamba", "BambaRMSNormGated", "RMSNormGated"),
     ],
 )
 def test_a_layer_computes_what_it_replaces(folder, family, name, layer, monkeypatch):

@@ -346,12 +346,34 @@ def test_compiles_without_a_graph_break(device, family):
     )
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("change", ["checkpointing", "lora", "graph break", "dynamic"])
+def test_compiles_with(device, change):
+    torch.compiler.reset()
+    models = pair(device, "granite", num_hidden_layers=1, logits_scaling=2.0)
+    for model in models:
+        if change == "checkpointing":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if change == "lora":
+            torch.manual_seed(2)
+            config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+            peft.inject_adapter_in_model(config, model)
+        if change == "graph break":
+            attention = model.model.layers[0].self_attn
+            attention.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    # With `kernels` installed, transformers' own attention breaks a checkpointed graph.
+    options = {"fullgraph": change in ("lora", "dynamic"), "dynamic": change == "dynamic"}
+    compiled = torch.compile(models[1], backend="aot_eager", **options)
+    assert_trains_alike(models[0], compiled, batch(device), use_cache=False)
+
+
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["up_proj", "down_proj", "lm_head"]])
 def test_lora(device, patch_first, targets):
     def adapted(model):
         torch.manual_seed(2)
         settings = {"target_modules": targets, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+        settings["modules_to_save"] = ["post_attention_layernorm"]
         return peft.get_peft_model(model, peft.LoraConfig(r=2, **settings))
 
     stock, patched = adapted(build(device)), build(device)

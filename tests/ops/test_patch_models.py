@@ -50,7 +50,8 @@ def test_matches_stock(device, name):
         pytest.skip(f"the stock model does not run with the tiny config: {reason}")
     report = outcome.report
     assert outcome.error <= models.TOLERANCE
-    assert outcome.skips_logits == (report.replaced.get("") == "loss" and "" not in report.limited)
+    heads = {name for name, part in report.replaced.items() if part == "loss"}
+    assert outcome.skips_logits == bool(heads - report.limited.keys())
     page = models.PAGE.read_text(encoding="utf-8")
     if f"transformers {transformers.__version__}." in page:
         assert models.row(name, outcome) in page, "run: python -m validation models"

@@ -136,3 +136,11 @@ def test_a_module_built_from_a_config_is_refused_too(family, settings):
     config = AutoConfig.for_model(family, hidden_size=32, intermediate_size=64, **settings)
     with pytest.raises(ValueError, match="MLP, it computes something other than .*; expected"):
         kz.nn.SwiGLUMLP(config)
+
+
+def test_a_rotary_function_that_was_replaced_between_two_patches(device, monkeypatch):
+    kz.patch(build(device))
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q * cos[:, None], k))
+    report = kz.patch(build(device))
+    assert "pairs other values" in report.skipped["model.layers.0.self_attn"]
+    assert_trains_alike(build(device), report.model, batch(device))

@@ -32,6 +32,7 @@ def build(folder, edited="__init__.py", addition=""):
             file.write(addition)
         metadata = json.loads((variant / "metadata.json").read_text())
         metadata["id"] += f"_{uuid.uuid4().hex}"
+        del metadata["digest"]
         (variant / "metadata.json").write_text(json.dumps(metadata))
     return str(folder)
 

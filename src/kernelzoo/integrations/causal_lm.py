@@ -5,7 +5,6 @@ capping on their way to `loss_function`, so no model needs a rule of its own.
 """
 
 import inspect
-import math
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -44,9 +43,13 @@ class Logits(Lazy):
         self, head: Any, hidden: Tensor, before: float = 1.0, after: float | None = None
     ) -> None:
         self.head, self.hidden, self.before, self.after = head, hidden, before, after
-        self.device, self.shape = hidden.device, torch.Size((*hidden.shape[:-1], head.out_features))
+        self.device = hidden.device
         self.widened = False
         self.result: Tensor | None = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.hidden.shape[:-1], self.head.out_features))
 
     def value(self) -> Tensor:
         if self.result is None:
@@ -231,7 +234,7 @@ def _loss(chosen: Callable[..., Tensor], logits: Any, *args: Any, **kwargs: Any)
         weight, bias = head.weight, head.bias
         if is_dtensor(weight) and not (parallel or is_dtensor(hidden)):
             raise ValueError("the head's weight is a DTensor; expected its input to be one too")
-        if not math.isclose(scale, 1.0, rel_tol=1e-12):
+        if abs(scale - 1) > 1e-12:  # Dividing by a cap and multiplying by it may round.
             hidden, bias = hidden * scale, None if bias is None else bias * scale
         hidden = parallel.enter(hidden) if parallel else hidden
         return loss_of_hidden(hidden, weight, bias, softcap, *args, **kwargs)
@@ -242,7 +245,9 @@ def _loss(chosen: Callable[..., Tensor], logits: Any, *args: Any, **kwargs: Any)
 def _without_logits(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(item for item in result if not isinstance(item, Logits))
-    return type(result)(**{name: item for name, item in result.items() if name != "logits"})
+    if not isinstance(result, dict):
+        return computed(result)
+    return type(result)(**{name: computed(v) for name, v in result.items() if name != "logits"})
 
 
 def _obstacle(model: Any) -> str | None:

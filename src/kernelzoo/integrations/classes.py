@@ -35,8 +35,7 @@ def part_of(module: Module) -> str | None:
 
 
 def replace(module: Module, part: str, keep_logits: bool, recipe: object) -> None:
-    stock: type = type(module)
-    _become(module, patched_class(stock, part, keep_logits and part == "loss"))
+    _become(module, patched_class(type(module), part, keep_logits and part == "loss"))
     vars(module)[RECIPE] = recipe
 
 
@@ -79,8 +78,15 @@ def _become(module: Module, kind: Any) -> None:
         cell.cell_contents = MethodType(kind.forward, module)
 
 
-@cache
 def patched_class(stock: Any, part: str, keep_logits: bool) -> type:
+    code = stock.forward, *rotary.rotary_functions(stock).values()
+    return _patched_class(stock, part, keep_logits, code)
+
+
+@cache
+def _patched_class(stock: Any, part: str, keep_logits: bool, code: object) -> type:
+    """`code` is what the class is built from. Another library may replace that between calls."""
+
     def reduce(self: Module, protocol: int) -> tuple[Any, ...]:
         from .patching import _new
 

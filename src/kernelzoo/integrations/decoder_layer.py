@@ -96,7 +96,7 @@ def _calls(layer: Any, lengths: dict[str, int | None], given: dict[str, Any]) ->
 
     def call(name: str, *args: Any, **kwargs: Any) -> Any:
         x, *others = *args, *kwargs.values()
-        checked = others if _is_our_norm(getattr(layer, name)) else [x, *others]
+        checked = others if _is_our_norm(layer._modules[name]) else [x, *others]
         if any(isinstance(value, Lazy) for value in checked):
             raise Mismatch(f"its {name} takes the residual stream, and is not a replaced norm")
         after_add = x.update is not None if isinstance(x, Residual) else None
@@ -138,16 +138,18 @@ def members(stock: Any) -> dict[str, Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x, args = (args[0], args[1:]) if args else (kwargs.pop(first), ())
         recipe = self._kernelzoo_recipe
-        stand_ins = {name: StandIn(getattr(self, name), _normed) for name in recipe.norms}
+        children = dict(self._modules)  # A view finds them faster than the module does.
+        for name in recipe.norms:
+            children[name] = StandIn(children[name], _normed)
         route = recipe.attention and remembered(self, _projection_route(self, recipe, x))
         if route:
             x, normed, outputs = _project(self, recipe, x, route[0])
             stream = Residual(x)
-            stand_ins[recipe.norms[0]]._function = partial(_known, stream, normed, _normed)
-            with shadowed(getattr(self, recipe.attention), outputs):
-                result = body(View(self, stand_ins), stream, *args, **kwargs)
+            children[recipe.norms[0]]._function = partial(_known, stream, normed, _normed)
+            with shadowed(children[recipe.attention], outputs):
+                result = body(View(self, children), stream, *args, **kwargs)
         else:
-            result = body(View(self, stand_ins), Residual(x), *args, **kwargs)
+            result = body(View(self, children), Residual(x), *args, **kwargs)
         return tuple(map(computed, result)) if type(result) is tuple else computed(result)
 
     return {"forward": redecorated(stock.forward, forward)}
@@ -184,7 +186,7 @@ def _local(tensor: Any) -> Any:
 
 def _add_route(norm: Any) -> Any:
     """Return whether the add is fused, or the sequence parallelism under which it is."""
-    if not hasattr(norm, RECIPE):  # It has been replaced since the layer was patched.
+    if RECIPE not in norm.__dict__:  # It has been replaced since the layer was patched.
         return False
     if is_unhooked(norm):
         return True
@@ -196,8 +198,8 @@ def _projection_route(layer: Any, recipe: Any, x: Tensor) -> tuple[Any] | None:
     """Return, in a tuple, the process group that splits the heads. None is for no fusion."""
     if not (is_eager([x]) and x.requires_grad and torch.is_grad_enabled()):
         return None
-    norm, attention = getattr(layer, recipe.norms[0]), getattr(layer, recipe.attention)
-    linears, group = [getattr(attention, name) for name in recipe.projections], None
+    norm, attention = layer._modules[recipe.norms[0]], layer._modules[recipe.attention]
+    linears, group = [attention._modules[name] for name in recipe.projections], None
     if not all(is_plain_linear(linear, bias=True) for linear in linears):
         parallel = parallel_of(linears[0])
         if parallel is None or _projection_obstacle(layer, recipe):
@@ -213,14 +215,14 @@ def _projection_route(layer: Any, recipe: Any, x: Tensor) -> tuple[Any] | None:
 
 
 def _projection_obstacle(layer: Any, recipe: Any) -> str | None:
-    attention = getattr(layer, recipe.attention)
-    if _add_route(getattr(layer, recipe.norms[0])) is not True:
+    attention = layer._modules[recipe.attention]
+    if _add_route(layer._modules[recipe.norms[0]]) is not True:
         return f"{recipe.norms[0]} has hooks"
     if not only_watches_output(attention):
         return f"{recipe.attention} has hooks"
     if obstacle := first_obstacle(attention, recipe.projections, bias=True):
         return obstacle
-    first, *others = (parallel_of(getattr(attention, name)) for name in recipe.projections)
+    first, *others = (parallel_of(attention._modules[name]) for name in recipe.projections)
     by_heads = first is None or (
         first.splits_output and first.local and first.given == (dtensors().Replicate(),)
     )
@@ -229,12 +231,12 @@ def _projection_obstacle(layer: Any, recipe: Any) -> str | None:
 
 def _project(layer: Any, recipe: Any, x: Tensor, group: Any) -> tuple[Tensor, Tensor, Any]:
     """Return the residual, the normed values, and stand-ins that give each projection of those."""
-    attention = getattr(layer, recipe.attention)
-    linears = [getattr(attention, name) for name in recipe.projections]
+    attention = layer._modules[recipe.attention]
+    linears = [attention._modules[name] for name in recipe.projections]
     weights = [*[linear.weight for linear in linears], *[linear.bias for linear in linears]]
     if group is not None:
         weights = [*map(_local, weights)]
-    settings = _settings(getattr(layer, recipe.norms[0]))
+    settings = _settings(layer._modules[recipe.norms[0]])
     x, normed, *outputs = normed_projections(x, *settings, group, *weights)
     stand_ins = {
         name: StandIn(linear, partial(_known, normed, output, Module.__call__))
@@ -254,7 +256,7 @@ def limit(layer: Any) -> str | None:
     found = [
         f"the add before {name} is not fused, since that has hooks"
         for name in recipe.added
-        if not _add_route(getattr(layer, name))
+        if not _add_route(layer._modules[name])
     ]
     if recipe.attention and (obstacle := _projection_obstacle(layer, recipe)):
         found.append(f"the projections are not fused with their norm, since {obstacle}")

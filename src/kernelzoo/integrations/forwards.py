@@ -108,5 +108,5 @@ def shadowed(module: Any, stand_ins: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         for name in stand_ins.keys() - hidden.keys():
-            del members[name]
+            members.pop(name, None)
         members.update(hidden)

@@ -138,7 +138,7 @@ def members(stock: Any) -> dict[str, Any]:
 
 
 def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
-    linears = [getattr(mlp, name) for name in recipe.linears]
+    linears = [mlp._modules[name] for name in recipe.linears]
     route = remembered(mlp, _route(mlp, recipe, linears))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
@@ -177,7 +177,7 @@ def _route(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:
     for name, kind in recipe.others:
-        child = getattr(mlp, name)
+        child = mlp._modules[name]
         if not (is_unhooked(child) or computes_the_same(child)) or type(child) is not kind:
             return name
     return None
@@ -187,7 +187,7 @@ def limit(mlp: Any) -> str | None:
     recipe = mlp._kernelzoo_recipe
     if name := _changed_child(mlp, recipe):
         return f"it runs its own forward, since {name} has hooks or has been replaced"
-    linears = [getattr(mlp, name) for name in recipe.linears]
+    linears = [mlp._modules[name] for name in recipe.linears]
     obstacle = first_obstacle(mlp, recipe.linears)
     split = not obstacle and any(map(parallel_of, linears))
     if split and _route(mlp, recipe, linears) == "activation":

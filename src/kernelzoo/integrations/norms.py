@@ -21,7 +21,7 @@ ROUND_ONCE = torch.finfo(torch.float32).tiny
 """An offset that changes no weight, but selects Gemma's rounding and result dtype."""
 
 _HALF, _FLOAT = torch.bfloat16, torch.float32
-_WIDTH_WITHOUT_WEIGHT = 16
+_DEFAULT_WIDTH = 16
 
 
 class Recipe(NamedTuple):
@@ -43,8 +43,11 @@ def recognise(norm: Any) -> Recipe:
     if len(weights) > 1 or any(getattr(norm, name).dim() != 1 for name in weights):
         raise Mismatch(f"it learns {' and '.join(weights)}, and an RMSNorm only one vector")
     weight, forward = next(iter(weights), None), stock_class(norm).forward
-    width = len(getattr(norm, weight)) if weight else _WIDTH_WITHOUT_WEIGHT
-    gated = len(parameter_names(forward)) > 2
+    # A weight that another library has partitioned may be empty.
+    width = (len(getattr(norm, weight)) if weight else 0) or _DEFAULT_WIDTH
+    if len(parameter_names(forward)) > 3:
+        raise Mismatch("its forward takes more than the hidden states and a gate")
+    gated = len(parameter_names(forward)) == 3
 
     def theirs(training: bool, x: Tensor, scale: Tensor, gate: Tensor) -> Any:
         stand_in = replica(norm, training, {weight: scale} if weight else {})
@@ -103,11 +106,11 @@ def members(stock: Any) -> dict[str, Any]:
     return {"forward": positional(stock, run)}
 
 
-def run(norm: Any, recipe: Recipe, x: Tensor, gate: Tensor | None = None, *others: Any) -> Any:
+def run(norm: Any, recipe: Recipe, x: Tensor, gate: Tensor | None = None) -> Any:
     if recipe.gate is None:
         return _normed(norm, recipe, x)
-    if gate is None or others or gate.shape != x.shape:
-        return stock_class(norm).forward(norm, x, gate, *others)
+    if gate is None or gate.shape != x.shape:
+        return stock_class(norm).forward(norm, x, gate)
     if recipe.gate == "before":
         return _normed(norm, recipe, _gated(gate, x))
     return _gated(gate, _normed(norm, recipe, x))

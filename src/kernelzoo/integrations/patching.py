@@ -8,7 +8,7 @@ from torch.nn import Module, ModuleList
 
 from ..runtime import checks
 from .classes import PARTS, has_foreign_forward, patched_class, replace, unpatch
-from .probing import Mismatch, isolated, likeness
+from .probing import Mismatch, attempt, isolated, likeness
 from .report import Patch
 
 _OUR_PACKAGE = __name__.removesuffix("integrations.patching")
@@ -50,7 +50,7 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
     replaced, skipped, any_candidate = {}, {}, False
     known: dict[Hashable, Any] = {}
     for name, module in reversed(modules.items()):  # A parent's probe asks about its children.
-        if type(module).__module__.startswith(_OUR_PACKAGE):
+        if type(module).__module__.startswith((_OUR_PACKAGE, "torch.jit.")):
             continue
         part = next((part for part, kind in PARTS.items() if kind.is_candidate(module)), None)
         any_candidate |= part is not None or hasattr(module, "config")
@@ -63,7 +63,7 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
         key = likeness(module) if part in ("norm", "mlp") else name
         if key not in known:
             try:
-                known[key] = PARTS[part].recognise(module)
+                known[key] = attempt(PARTS[part].recognise, module)
             except Mismatch as reason:
                 known[key] = reason
         if isinstance(known[key], Mismatch):

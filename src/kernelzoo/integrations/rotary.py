@@ -38,11 +38,10 @@ class Recipe(NamedTuple):
 
 
 def is_candidate(module: Module) -> bool:
-    return bool(_functions(stock_class(module)))
+    return bool(rotary_functions(stock_class(module)))
 
 
-@cache
-def _functions(stock: type) -> dict[str, Any]:
+def rotary_functions(stock: type) -> dict[str, Any]:
     forward = innermost(stock)
     names = forward.__code__.co_names if inspect.isfunction(forward) else ()
     found = {n: forward.__globals__.get(n) for n in names if "rotary" in n or "rope" in n}
@@ -51,7 +50,7 @@ def _functions(stock: type) -> dict[str, Any]:
 
 def recognise(attention: Module) -> None:
     """All of its rotary functions must fit, since a setting may choose among them."""
-    for name, function in _functions(stock_class(attention)).items():
+    for name, function in rotary_functions(stock_class(attention)).items():
         try:
             recognise_function(function)
         except Mismatch as reason:
@@ -111,7 +110,7 @@ def _formula(cos: Tensor, sin: Tensor, axis: int, half: bool, *heads: Tensor) ->
 
 
 def members(stock: Any) -> dict[str, Any]:
-    ours = {name: _replacement(function) for name, function in _functions(stock).items()}
+    ours = {name: _replacement(function) for name, function in rotary_functions(stock).items()}
     return {"forward": redecorated(stock.forward, with_globals(innermost(stock), ours))}
 
 
@@ -125,10 +124,13 @@ def _replacement(function: Function) -> Any:
 
 
 def run(function: Function, recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip(recipe.names, args, strict=False), **kwargs)
-    count, axis = recipe.names.index("cos"), given.pop(_AXIS, recipe.axis)
-    *heads, cos, sin = [given.pop(name, None) for name in recipe.names[: count + 2]]
-    heads = [tensor for tensor in heads if tensor is not None]
+    if len(args) == 4 and not kwargs and recipe.names[2] == "cos":  # The usual call.
+        (*heads, cos, sin), axis, given = args, recipe.axis, {}
+    else:
+        given = dict(zip(recipe.names, args, strict=False), **kwargs)
+        count, axis = recipe.names.index("cos"), given.pop(_AXIS, recipe.axis)
+        *heads, cos, sin = [given.pop(name, None) for name in recipe.names[: count + 2]]
+    heads = heads[:1] if heads[-1] is None else heads
     if given or (cos.dim(), axis) not in recipe.layouts or not _fit(heads, cos, sin, axis):
         if not is_compiling():
             warn_once(
@@ -151,13 +153,13 @@ def run(function: Function, recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any
 
 def _fit(heads: list[Tensor], cos: Tensor, sin: Tensor, axis: int) -> bool:
     """The model's own code would also broadcast other shapes, and train the tables."""
-    q, k, positions = heads[0], heads[-1], 1 if axis == 2 else 2
+    q, k, table, positions = heads[0].shape, heads[-1].shape, cos.shape, 1 if axis == 2 else 2
     return (
-        q.dim() == k.dim() == 4
-        and q.shape[0] == k.shape[0]
-        and q.shape[3] == k.shape[3]
-        and q.shape[positions] == k.shape[positions] == cos.shape[-2]
-        and (cos.dim() == 2 or cos.shape[0] == 1 or cos.shape[0] == q.shape[0])
+        len(q) == len(k) == 4
+        and q[0] == k[0]
+        and q[3] == k[3]
+        and q[positions] == k[positions] == table[-2]
+        and (len(table) == 2 or table[0] == 1 or table[0] == q[0])
         and not (cos.requires_grad or sin.requires_grad)
     )
 

@@ -147,7 +147,7 @@ def has_global_hooks() -> bool:
 
 def call_outside_trace(caller: Callable[..., None], function: Any, module: torch.nn.Module) -> None:
     """Run `caller(function, module)`. `torch.compile` does so as it traces, and records nothing."""
-    if not is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         caller(function, module)
         return
     from torch._dynamo.comptime import comptime
