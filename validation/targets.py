@@ -142,6 +142,7 @@ TARGETS = [
     Target(*_SHORT_STEP, 1, _MEMORY),
     Target(*_LONG_STEP, 1.1, _LEAD),
     Target(*_LONG_STEP, 1, _MEMORY),
+    Target("Gemma 3 1B and 4B steps, 512 and 4,096 tokens", r"Gemma3Step\(", 1, _LEAD, 4),
     *(
         Target(f"`fused_moe`, {model}, M = {m:,}", rf"{model}MoE\({m},.*'uniform'", aim, _LEAD)
         for model, aims in _MOE_AIMS.items()

@@ -1,7 +1,9 @@
 """Modules that look like ones we replace, and have one step more."""
 
 import copy
+import itertools
 import pickle
+from importlib import import_module
 
 import pytest
 import torch
@@ -66,7 +68,7 @@ def test_an_extra_step_is_refused_with_a_reason(name):
 
 def test_the_same_steps_in_other_words_are_replaced(device):
     stock = build(device)
-    with_forward(stock, NORM, lambda s, x: (normed(s, x) * (s.weight + 1)).type_as(x))
+    with_forward(stock, NORM, lambda s, x: normed(s, x) * (s.weight + 1))
     with_forward(stock, MLP, lambda s, x: s.down_proj(s.gate_proj(x) * s.act_fn(s.up_proj(x))))
     report = kz.patch(copy.deepcopy(stock))
     assert not report.skipped
@@ -144,3 +146,18 @@ def test_a_rotary_function_that_was_replaced_between_two_patches(device, monkeyp
     report = kz.patch(build(device))
     assert "pairs other values" in report.skipped["model.layers.0.self_attn"]
     assert_trains_alike(build(device), report.model, batch(device))
+
+
+@pytest.mark.parametrize(
+    "dtypes", itertools.product((torch.float32, torch.bfloat16), repeat=2), ids=str
+)
+@pytest.mark.parametrize(
+    "name", ["llama.LlamaRMSNorm", "olmo2.Olmo2RMSNorm", "gemma.GemmaRMSNorm", "t5.T5LayerNorm"]
+)
+def test_a_norm_keeps_its_own_result_dtype(device, name, dtypes):
+    family, kind = name.split(".")
+    stock = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), kind)(16)
+    x, stock = torch.randn(3, 16, device=device).to(dtypes[0]), stock.to(device, dtypes[1])
+    report = kz.patch(copy.deepcopy(stock))
+    assert report.replaced == {"": "norm"}
+    torch.testing.assert_close(report.model(x), stock(x), rtol=2**-7, atol=0)

@@ -69,7 +69,11 @@ def is_candidate(module: Module) -> bool:
 
 def _is_our_norm(module: Module) -> bool:
     recipe = vars(module).get(RECIPE)
-    return isinstance(recipe, norms.Recipe) and recipe.weight is not None and recipe.gate is None
+    return (
+        isinstance(recipe, norms.Recipe)
+        and bool(recipe.weight)
+        and not (recipe.gate or recipe.cast)
+    )
 
 
 def recognise(layer: Any) -> Recipe:

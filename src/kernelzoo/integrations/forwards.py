@@ -45,6 +45,8 @@ def redecorated(function: Any, body: Function) -> Any:
     if inner is None:
         return body
     copied, held = redecorated(inner, body), closure_of(function)
+    if not any(value is inner for value in held.values()):
+        raise TypeError("a decorator round its forward cannot be copied")
     cells = [CellType(copied) if held.get(n) is inner else c for n, c in cells_of(function).items()]
     copy = _copy(function, function.__globals__, tuple(cells))
     copy.__wrapped__ = copied

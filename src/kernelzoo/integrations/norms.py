@@ -31,6 +31,8 @@ class Recipe(NamedTuple):
     offset: float
     gate: str | None = None
     """Whether silu(a second argument) multiplies the values "before" the norm or "after" it."""
+    cast: str | None = None
+    """The result's dtype, if it is not that of `rms_norm`: the "weight"'s, or a "promoted" one."""
 
 
 def is_candidate(module: Module) -> bool:
@@ -91,15 +93,25 @@ def _with_its_dtypes(
 ) -> Recipe:
     """Under autocast, and with fp32 norms in a bf16 model, x and the weight differ in dtype."""
     offsets = [recipe.offset] if recipe.offset else [0.0, ROUND_ONCE]
+    fitting = [
+        recipe._replace(offset=offset, cast=cast)
+        for cast, offset in product((None, "weight", "promoted"), offsets)
+    ]
     for of_x, of_weight in ((_HALF, _FLOAT), (_FLOAT, _HALF), (_HALF, _HALF)):
         x, gate = inputs[0].to(of_x), inputs[2].to(of_x)
         scale = inputs[1].to(of_weight if recipe.weight else of_x)
         with suppress(Mismatch):  # If its own forward refuses these, no caller depends on them.
             dtype = attempt(theirs, x, scale, gate).dtype
-            offsets = [o for o in offsets if output_dtypes(x, None, scale, o)[0] == dtype]
-    if not offsets:
+            fitting = [each for each in fitting if _result_dtype(each, x, scale) == dtype]
+    if not fitting:
         raise Mismatch("its result's dtype follows a rule of its own")
-    return recipe._replace(offset=offsets[0])
+    return fitting[0]
+
+
+def _result_dtype(recipe: Recipe, x: Tensor, weight: Tensor) -> torch.dtype:
+    if recipe.cast is None:
+        return output_dtypes(x, None, weight, recipe.offset)[0]
+    return weight.dtype if recipe.cast == "weight" else torch.promote_types(x.dtype, weight.dtype)
 
 
 def members(stock: Any) -> dict[str, Any]:
@@ -124,9 +136,10 @@ def _gated(gate: Tensor, x: Tensor) -> Tensor:
 def _normed(norm: Any, recipe: Recipe, x: Tensor) -> Tensor:
     weight = getattr(norm, recipe.weight) if recipe.weight else x.new_ones(x.shape[-1])
     eps = getattr(norm, recipe.eps)
-    if x.dim() == 4 and x.stride(1) < x.stride(2):  # Heads, which lie token by token in memory.
-        return rms_norm(x.transpose(1, 2), weight, eps, weight_offset=recipe.offset).transpose(1, 2)
-    return rms_norm(x, weight, eps, weight_offset=recipe.offset)
+    heads = x.dim() == 4 and x.stride(1) < x.stride(2)  # They lie token by token in memory.
+    y = rms_norm(x.transpose(1, 2) if heads else x, weight, eps, weight_offset=recipe.offset)
+    y = y.transpose(1, 2) if heads else y
+    return y.to(_result_dtype(recipe, x, weight)) if recipe.cast else y
 
 
 def limit(norm: Module) -> None:

@@ -61,16 +61,13 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
             continue
         # Experts that are modules of their own are many, and alike.
         key = likeness(module) if part in ("norm", "mlp") else name
-        if key not in known:
-            try:
+        try:
+            if key not in known:
                 known[key] = attempt(PARTS[part].recognise, module)
-            except Mismatch as reason:
-                known[key] = reason
-        if isinstance(known[key], Mismatch):
-            skipped[name] = str(known[key])
-        else:
-            replace(module, part, keep_logits, known[key])
+            attempt(replace, module, part, keep_logits, known[key])
             replaced[name] = part
+        except Mismatch as reason:
+            skipped[name] = str(reason)
     if not any_candidate:
         raise ValueError(
             f"model is a {type(model).__name__} with no norm, MLP, attention or head; expected a "
