@@ -147,7 +147,8 @@ def test_kernelize(folder, build, model_class, config, norm_layer, compiled, mon
 
 def stock_module(family, name, **settings):
     config = partial(AutoConfig.for_model, family, hidden_size=64, intermediate_size=136)
-    kind = getattr(import_module(f"transformers.models.{family}.modeling_{family}"), name)
+    members = vars(import_module(f"transformers.models.{family}.modeling_{family}"))
+    kind = next(value for key, value in members.items() if key.endswith(name))
     module = kind(config(**settings)) if name.endswith("MLP") else kind(64)
     for weight in module.parameters():
         torch.nn.init.normal_(weight, std=0.2)
@@ -183,7 +184,7 @@ def test_kernelize_refuses_a_look_alike(folder, family, name, settings, monkeypa
         ("gemma", "GemmaRMSNorm", "LigerRMSNorm"),
         ("qwen3_next", "Qwen3NextRMSNorm", "RMSNormZeroCentered"),
         ("qwen3_next", "Qwen3NextRMSNormGated", "RMSNormGated"),
-        ("bamba", "BambaRMSNormGated", "RMSNormGated"),
+        ("mamba2", "RMSNormGated", "RMSNormGated"),
     ],
 )
 def test_a_layer_computes_what_it_replaces(folder, family, name, layer, monkeypatch):

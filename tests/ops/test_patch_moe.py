@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import kernelzoo as kz
 
@@ -92,6 +93,13 @@ def test_transposed_weights(stock, device):
     experts.is_transposed = True
     stock.set_experts_implementation(kz.register_experts())
     assert_close(outputs(stock, device), expected)
+
+
+def test_under_accelerates_device_hook(stock, device):
+    add_hook_to_module(stock.model.layers[1].mlp.experts, AlignDevicesHook(device))
+    assert not kz.patch(stock).skipped
+    with torch.no_grad():
+        assert "fused_moe" in our_ops(stock, batch(device))
 
 
 def test_quantised_experts_are_reported(stock):

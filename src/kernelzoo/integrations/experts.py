@@ -15,6 +15,7 @@ from ..runtime.sharding import is_dtensor
 from .forwards import positional, stock_class
 from .mlps import activation_of, gate_and_up
 from .probing import Mismatch, recipe_of, replica
+from .wrappers import bound_forward_cell
 
 NAME = "kernelzoo"
 # What `fused_moe` computes, in the terms of transformers' `use_experts_implementation`.
@@ -58,8 +59,8 @@ def recognise(experts: Any) -> str:
     """Return the activation."""
     if "experts_interface" not in stock_class(experts).forward.__code__.co_freevars:
         raise Mismatch("its forward does not go through transformers' interface for experts")
-    if getattr(experts, "_is_expert_parallel", False) or "forward" in vars(experts):
-        raise Mismatch("it is split over ranks or devices")
+    if getattr(experts, "_is_expert_parallel", False) or bound_forward_cell(experts):
+        raise Mismatch("it is split over ranks")
     return _activation(experts)
 
 
