@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import kernelzoo as kz
 from examples import fine_tune
-from kernelzoo.integrations import decoder_layer
+from kernelzoo.integrations import projections
 from kernelzoo.norm.projections import normed_projections
 
 from .promises import Passing
@@ -248,7 +248,7 @@ def test_skip_logits(device):
 
 
 def fused_projections(model, inputs):
-    with mock.patch.object(decoder_layer, "normed_projections", wraps=normed_projections) as spy:
+    with mock.patch.object(projections, "normed_projections", wraps=normed_projections) as spy:
         model(**inputs)
     return spy.call_count
 

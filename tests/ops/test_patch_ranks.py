@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 import kernelzoo as kz
-from kernelzoo.integrations import causal_loss, decoder_layer, mlps, rotary
+from kernelzoo.integrations import causal_loss, mlps, projections, residual, rotary
 
 from .ranks import COUNTS, DEVICE, check_on_ranks
 from .test_patch import assert_close, batch, build
@@ -23,8 +23,8 @@ from .test_sharded_ops import whole
 
 FUSIONS = {
     "gated_mlp": mlps,
-    "add_rms_norm": decoder_layer,
-    "normed_projections": decoder_layer,
+    "add_rms_norm": residual,
+    "normed_projections": projections,
     "rope": rotary,
     "head_loss": causal_loss,
 }

@@ -161,3 +161,12 @@ def test_a_norm_keeps_its_own_result_dtype(device, name, dtypes):
     report = kz.patch(copy.deepcopy(stock))
     assert report.replaced == {"": "norm"}
     torch.testing.assert_close(report.model(x), stock(x), rtol=2**-7, atol=0)
+
+
+def test_an_attention_that_changes_its_input_in_place(device):
+    def forward(self, hidden_states, **kwargs):
+        return llama.LlamaAttention.forward(self, hidden_states.mul_(2), **kwargs)
+
+    stock = build(device)
+    with_forward(stock, "model.layers.0.self_attn", forward)
+    assert_trains_alike(stock, kz.patch(copy.deepcopy(stock)).model, batch(device))

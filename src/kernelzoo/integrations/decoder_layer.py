@@ -9,20 +9,16 @@ from functools import partial, wraps
 from itertools import product
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..norm.ops import add_rms_norm
-from ..norm.projections import normed_projections
-from ..runtime.dispatch import autocasting, is_eager, is_unhooked
-from ..runtime.recompute import remembered
-from ..runtime.sharding import dtensors, is_dtensor
 from . import norms
-from .forwards import RECIPE, StandIn, View, innermost, redecorated, shadowed, stock_class
+from .forwards import RECIPE, Shadowed, StandIn, View, innermost, redecorated, stock_class
 from .lazy import Lazy, computed
 from .probing import Failure, FakeChild, Mismatch, agree, observe, pattern, replica, unknown
-from .wrappers import first_obstacle, is_plain_linear, only_watches_output, parallel_of
+from .projections import obstacle, project
+from .residual import Residual, add_route, normed
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj")
 _MOST_BLOCKS = 4
@@ -44,23 +40,6 @@ class _Call(NamedTuple):
     output: Tensor
     after_add: bool | None
     """None if the input is not the residual stream."""
-
-
-class Residual(Lazy):
-    """The residual stream, perhaps with an update that is still to be added."""
-
-    def __init__(self, stream: Tensor, update: Tensor | None = None) -> None:
-        self.stream, self.update = stream, update
-
-    def value(self) -> Tensor:
-        if self.update is not None:
-            self.stream, self.update = self.stream + self.update, None
-        return self.stream
-
-    def record(self, name: str, *operands: Any) -> "Residual | None":
-        if name == "add" and isinstance(operands[0], Tensor):
-            return Residual(self.value(), operands[0])
-        return None
 
 
 def is_candidate(module: Module) -> bool:
@@ -144,115 +123,23 @@ def members(stock: Any) -> dict[str, Any]:
         recipe = self._kernelzoo_recipe
         children = dict(self._modules)  # A view finds them faster than the module does.
         for name in recipe.norms:
-            children[name] = StandIn(children[name], _normed)
-        route = recipe.attention and remembered(self, _projection_route(self, recipe, x))
-        if route:
-            x, normed, outputs = _project(self, recipe, x, route[0])
-            stream = Residual(x)
-            children[recipe.norms[0]]._function = partial(_known, stream, normed, _normed)
-            with shadowed(children[recipe.attention], outputs):
-                result = body(View(self, children), stream, *args, **kwargs)
-        else:
+            children[name] = StandIn(children[name], normed)
+        ahead = None
+        if recipe.attention and not is_compiling():
+            norm, attention = self._modules[recipe.norms[0]], children[recipe.attention]
+            ahead = project(norm, attention, recipe.projections, x)
+        if ahead is None:
             result = body(View(self, children), Residual(x), *args, **kwargs)
+        else:
+            stream = Residual(ahead[0])
+            children[recipe.norms[0]] = StandIn(
+                norm, lambda norm, x: ahead[1] if x is stream else normed(norm, x)
+            )
+            with Shadowed(attention, ahead[2]):
+                result = body(View(self, children), stream, *args, **kwargs)
         return tuple(map(computed, result)) if type(result) is tuple else computed(result)
 
     return {"forward": redecorated(stock.forward, forward)}
-
-
-def _settings(norm: Any) -> tuple[Tensor, float, float]:
-    recipe = norm._kernelzoo_recipe
-    return getattr(norm, recipe.weight), getattr(norm, recipe.eps), recipe.offset
-
-
-def _normed(norm: Any, x: Any) -> Any:
-    if not isinstance(x, Residual) or x.update is None or x.update.shape != x.stream.shape:
-        return norm(computed(x))
-    route = remembered(norm, _add_route(norm))
-    if not route:
-        return norm(x.value())
-    update, stream, (weight, eps, offset) = x.update, x.stream, _settings(norm)
-    if update.dtype != stream.dtype and not torch.is_autocast_enabled(update.device.type):
-        dtype = torch.promote_types(update.dtype, stream.dtype)
-        update, stream = update.to(dtype), stream.to(dtype)
-    if route is True:
-        normed, summed = add_rms_norm(update, stream, weight, eps, weight_offset=offset)
-    else:
-        rows = route.enter(update), route.enter(stream)
-        normed, whole = add_rms_norm(*rows, weight, eps, weight_offset=offset)
-        normed, summed = route.leave(normed), whole if is_dtensor(stream) else _local(whole)
-    x.stream, x.update = summed, None
-    return normed
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if is_dtensor(tensor) else tensor
-
-
-def _add_route(norm: Any) -> Any:
-    """Return whether the add is fused, or the sequence parallelism under which it is."""
-    if RECIPE not in norm.__dict__:  # It has been replaced since the layer was patched.
-        return False
-    if is_unhooked(norm):
-        return True
-    parallel = parallel_of(norm)
-    return parallel if parallel and parallel.style == "sequence" else False
-
-
-def _projection_route(layer: Any, recipe: Any, x: Tensor) -> tuple[Any] | None:
-    """Return, in a tuple, the process group that splits the heads. None is for no fusion."""
-    if not (is_eager([x]) and x.requires_grad and torch.is_grad_enabled()):
-        return None
-    norm, attention = layer._modules[recipe.norms[0]], layer._modules[recipe.attention]
-    linears, group = [attention._modules[name] for name in recipe.projections], None
-    if not all(is_plain_linear(linear, bias=True) for linear in linears):
-        parallel = parallel_of(linears[0])
-        if parallel is None or _projection_obstacle(layer, recipe):
-            return None
-        group = parallel.mesh.get_group()
-    elif not (_add_route(norm) is True and only_watches_output(attention)):
-        return None
-    weight = _settings(norm)[0]
-    dtypes = {x.dtype, weight.dtype, *[linear.weight.dtype for linear in linears]}
-    if autocasting():
-        dtypes.add(torch.get_autocast_dtype(x.device.type))
-    return (group,) if len(dtypes) == 1 and is_eager([weight]) else None
-
-
-def _projection_obstacle(layer: Any, recipe: Any) -> str | None:
-    attention = layer._modules[recipe.attention]
-    if _add_route(layer._modules[recipe.norms[0]]) is not True:
-        return f"{recipe.norms[0]} has hooks"
-    if not only_watches_output(attention):
-        return f"{recipe.attention} has hooks"
-    if obstacle := first_obstacle(attention, recipe.projections, bias=True):
-        return obstacle
-    first, *others = (parallel_of(attention._modules[name]) for name in recipe.projections)
-    by_heads = first is None or (
-        first.splits_output and first.local and first.given == (dtensors().Replicate(),)
-    )
-    return None if by_heads and others == [first] * len(others) else "they are not split by heads"
-
-
-def _project(layer: Any, recipe: Any, x: Tensor, group: Any) -> tuple[Tensor, Tensor, Any]:
-    """Return the residual, the normed values, and stand-ins that give each projection of those."""
-    attention = layer._modules[recipe.attention]
-    linears = [attention._modules[name] for name in recipe.projections]
-    weights = [*[linear.weight for linear in linears], *[linear.bias for linear in linears]]
-    if group is not None:
-        weights = [*map(_local, weights)]
-    settings = _settings(layer._modules[recipe.norms[0]])
-    x, normed, *outputs = normed_projections(x, *settings, group, *weights)
-    stand_ins = {
-        name: StandIn(linear, partial(_known, normed, output, Module.__call__))
-        for name, linear, output in zip(recipe.projections, linears, outputs, strict=True)
-    }
-    return x, normed, stand_ins
-
-
-def _known(expected: Any, result: Tensor, otherwise: Any, child: Module, x: Any) -> Any:
-    """A backward hook hands on an alias of its module's input."""
-    is_alias = type(x) is type(expected) is Tensor and x.requires_grad and x is not expected
-    return result if x is expected or (is_alias and x.is_set_to(expected)) else otherwise(child, x)
 
 
 def limit(layer: Any) -> str | None:
@@ -260,8 +147,9 @@ def limit(layer: Any) -> str | None:
     found = [
         f"the add before {name} is not fused, since that has hooks"
         for name in recipe.added
-        if not _add_route(layer._modules[name])
+        if not add_route(layer._modules[name])
     ]
-    if recipe.attention and (obstacle := _projection_obstacle(layer, recipe)):
-        found.append(f"the projections are not fused with their norm, since {obstacle}")
+    norm, attention = layer._modules[recipe.norms[0]], layer._modules.get(recipe.attention)
+    if recipe.attention and (reason := obstacle(norm, attention, recipe.projections)):
+        found.append(f"the projections are not fused with their norm, since {reason}")
     return "; ".join(found) or None

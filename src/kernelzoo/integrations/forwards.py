@@ -1,8 +1,7 @@
 """Ways to reuse a module's own `forward`, whose arguments and steps change between releases."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from types import CellType, FunctionType
 from typing import Any
@@ -100,15 +99,18 @@ class StandIn:
         return self._function(self._child, *args, **kwargs)
 
 
-@contextmanager
-def shadowed(module: Any, stand_ins: dict[str, Any]) -> Iterator[None]:
+class Shadowed:
     """Give a module other members for a while. Unlike a `View`, its hooks see them too."""
-    members = vars(module)
-    hidden = {name: members[name] for name in stand_ins if name in members}
-    members.update(stand_ins)
-    try:
-        yield
-    finally:
-        for name in stand_ins.keys() - hidden.keys():
-            members.pop(name, None)
-        members.update(hidden)
+
+    def __init__(self, module: Any, stand_ins: dict[str, Any]) -> None:
+        self._members, self._stand_ins = vars(module), stand_ins
+
+    def __enter__(self) -> None:
+        members = self._members
+        self._hidden = {name: members[name] for name in self._stand_ins if name in members}
+        members.update(self._stand_ins)
+
+    def __exit__(self, *error: object) -> None:
+        for name in self._stand_ins:
+            self._members.pop(name, None)
+        self._members.update(self._hidden)

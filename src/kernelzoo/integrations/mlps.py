@@ -17,7 +17,7 @@ from ..runtime.recompute import remembered
 from ..runtime.sharding import dtensors
 from .forwards import positional, stock_class
 from .probing import Mismatch, agree, observe, parameter_names, pattern, replica
-from .wrappers import computes_the_same, first_obstacle, is_plain_linear, parallel_of
+from .wrappers import computes_the_same, first_obstacle, parallel_of, plain_parameters
 
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
@@ -139,7 +139,8 @@ def members(stock: Any) -> dict[str, Any]:
 
 def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     linears = [mlp._modules[name] for name in recipe.linears]
-    route = remembered(mlp, _route(mlp, recipe, linears))
+    plain = plain_parameters(linears)
+    route = remembered(mlp, _route(mlp, recipe, linears, plain))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
     if route == "activation":
@@ -148,7 +149,7 @@ def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
             dtype = torch.promote_types(gate.dtype, up.dtype)
             gate, up = gate.to(dtype), up.to(dtype)
         return linears[-1](gated_activation(gate, up, recipe.activation))
-    *first, down = [linear.weight for linear in linears]
+    *first, down = plain[: len(linears)] if plain else [linear.weight for linear in linears]
     weights = *_gate_and_up(recipe, first, 0), down
     if route == "fused":
         return gated_mlp(x, *weights, activation=recipe.activation)
@@ -161,12 +162,12 @@ def _gate_and_up(recipe: Recipe, tensors: list[Tensor], axis: int) -> tuple[Tens
     return (first, second) if recipe.gate_first else (second, first)
 
 
-def _route(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
+def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None) -> Any:
     """Return a route's name, or the tensor parallelism of the first and the last layer."""
     if _changed_child(mlp, recipe):
         return "stock"
-    if all(map(is_plain_linear, linears)):
-        return "fused"
+    if plain:
+        return "fused" if all(bias is None for bias in plain[len(linears) :]) else "activation"
     if len(linears) == 3 and not first_obstacle(mlp, recipe.linears):
         gate, up, down = [parallel_of(linear) for linear in linears]
         by_columns = gate and gate == up and gate.style == "column" and gate.splits_output
@@ -190,6 +191,6 @@ def limit(mlp: Any) -> str | None:
     linears = [mlp._modules[name] for name in recipe.linears]
     obstacle = first_obstacle(mlp, recipe.linears)
     split = not obstacle and any(map(parallel_of, linears))
-    if split and _route(mlp, recipe, linears) == "activation":
+    if split and _route(mlp, recipe, linears, None) == "activation":
         obstacle = "its layers are not split by columns and then by rows"
     return obstacle and f"only the activation is fused, since {obstacle}"

@@ -142,5 +142,11 @@ def _normed(norm: Any, recipe: Recipe, x: Tensor) -> Tensor:
     return y.to(_result_dtype(recipe, x, weight)) if recipe.cast else y
 
 
+def settings(norm: Any) -> tuple[Tensor, float, float]:
+    """Return the weight, eps and offset of a replaced norm that has a weight."""
+    recipe = norm._kernelzoo_recipe
+    return getattr(norm, recipe.weight), getattr(norm, recipe.eps), recipe.offset
+
+
 def limit(norm: Module) -> None:
     """A norm always runs on our kernels."""

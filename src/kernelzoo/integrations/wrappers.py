@@ -10,7 +10,7 @@ from torch.nn import Linear, Module
 from ..runtime.dispatch import PLAIN_TYPES, has_global_hooks, is_unhooked
 from ..runtime.recompute import cells_of, closure_of
 from ..runtime.sharding import dtensors, is_dtensor
-from .forwards import shadowed
+from .forwards import Shadowed
 
 _STYLES = {
     "ColwiseParallel": "column",
@@ -152,7 +152,7 @@ def with_weights(module: Module, function: Callable[[Tensor], Tensor], x: Tensor
         for name in _HOOKS
     }
     stand_ins["_old_forward" if _has_device_hook(module) else "forward"] = forward
-    with shadowed(module, stand_ins):
+    with Shadowed(module, stand_ins):
         returned: Tensor = module(x)
     # FSDP2's mixed precision may have rounded it, as if it were logits.
     return returned if returned.dtype == results[0].dtype else results[0]
@@ -171,14 +171,23 @@ def linear_obstacle(linear: Any, bias: bool = False) -> str | None:
     return None
 
 
-def is_plain_linear(linear: Any, bias: bool = False) -> bool:
-    """Whether a call does nothing but multiply by an ordinary weight, and add any `bias`."""
-    return (
-        type(linear) is Linear
-        and (bias or linear.bias is None)
-        and type(linear.weight) in PLAIN_TYPES
-        and is_unhooked(linear)
-    )
+def plain_parameters(linears: list[Any]) -> list[Any] | None:
+    """Return the weights and then the biases, if these are ordinary linear layers without hooks.
+
+    Each layer of a model asks at every step, so this avoids `Module`'s slow lookup of parameters.
+    """
+    weights, biases = [], []
+    for linear in linears:
+        if type(linear) is not Linear or not is_unhooked(linear):
+            return None
+        held: dict[str, Any] = linear._parameters
+        if "weight" in linear.__dict__ or "bias" in linear.__dict__:
+            held = {"weight": linear.weight, "bias": linear.bias}
+        if type(held["weight"]) not in PLAIN_TYPES:
+            return None
+        weights.append(held["weight"])
+        biases.append(held["bias"])
+    return weights + biases
 
 
 def first_obstacle(parent: Any, names: tuple[str, ...], bias: bool = False) -> str | None:

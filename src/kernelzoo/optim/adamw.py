@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..runtime import checks, layout
 from ..runtime.dispatch import PLAIN_TYPES, mark_written
-from ..runtime.sharding import is_dtensor
+from ..runtime.sharding import is_dtensor, local
 from .plan import Plan, Work
 from .records import Settings
 
@@ -79,7 +79,7 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def _step(self) -> None:
-        scaling = [_local(getattr(self, name, None)) for name in ("grad_scale", "found_inf")]
+        scaling = [local(getattr(self, name, None)) for name in ("grad_scale", "found_inf")]
         ready = []
         for index, group in enumerate(self.param_groups):
             params = [param for param in group["params"] if param.grad is not None]
@@ -102,10 +102,6 @@ class AdamW(torch.optim.AdamW):
             mark_written(tuple(params))
 
 
-def _local(value: Any) -> Any:
-    return value.to_local() if is_dtensor(value) else value
-
-
 def _placed_like(param: Any, tensor: Any) -> Any:
     """A gradient may still be a partial sum."""
     if is_dtensor(param) and is_dtensor(tensor) and tensor.placements != param.placements:
@@ -118,21 +114,21 @@ def _local_work(work: Work) -> Work:
         return work
     pairs = zip(work.params, work.grads, strict=True)
     return work._replace(
-        params=[*map(_local, work.params)],
-        grads=[_local(_placed_like(param, grad)) for param, grad in pairs],
-        states=[{name: _local(value) for name, value in state.items()} for state in work.states],
+        params=[*map(local, work.params)],
+        grads=[local(_placed_like(param, grad)) for param, grad in pairs],
+        states=[{name: local(value) for name, value in state.items()} for state in work.states],
     )
 
 
 def _check(name: str, param: Tensor, grad: Tensor) -> None:
     for tensor in (param, grad):
-        if type(_local(tensor)) not in PLAIN_TYPES:
-            kind = type(_local(tensor)).__name__
+        if type(local(tensor)) not in PLAIN_TYPES:
+            kind = type(local(tensor)).__name__
             raise TypeError(f"{name} is or has a {kind}; expected plain tensors or DTensors")
     _check_sharded_alike(f"the gradient of {name}", grad, param)
     checks.float_tensors(**{name: param, f"the gradient of {name}": grad})
     checks.shape(f"the gradient of {name}", grad, param.shape, "like the parameter")
-    if layout.overlaps_itself(_local(param)):
+    if layout.overlaps_itself(local(param)):
         raise ValueError(f"{name} has elements that overlap; expected one to overwrite")
 
 
@@ -144,8 +140,8 @@ def _check_sharded_alike(name: str, tensor: Any, param: Any) -> None:
 
 def _prepare(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> None:
     """Make a parameter's state, or bring it into the form that the kernels take."""
-    own = _local(param)
-    step = torch.as_tensor(_local(state["step"])) if "step" in state else own.new_zeros(())
+    own = local(param)
+    step = torch.as_tensor(local(state["step"])) if "step" in state else own.new_zeros(())
     state["step"] = step.to(own.device, torch.float32)
     form = torch.empty_like(own, device="meta")
     for moment in _MOMENTS[: 3 if amsgrad else 2]:
@@ -155,7 +151,7 @@ def _prepare(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> 
         checks.shape(f"{moment} of {name}", old, param.shape, "like the parameter")
         _check_sharded_alike(f"{moment} of {name}", old, param)
         old = state[moment] = _placed_like(param, old)
-        held = _local(old)
+        held = local(old)
         if (held.dtype, held.device) != (own.dtype, own.device) or not layout.dense_alike(
             held, form
         ):

@@ -18,6 +18,10 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "placements")
 
 
+def local(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
+
+
 def any_dtensor(values: Iterable[object]) -> bool:
     return any(is_dtensor(value) for value in values)
 
