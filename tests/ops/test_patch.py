@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -194,6 +195,16 @@ def test_hooks_on_fused_modules_still_run(device, name):
         model.get_submodule(path).register_forward_hook(double)
     assert_trains_alike(*models, batch(device))
     assert bool(report.limited) == (name != "self_attn")
+
+
+@pytest.mark.parametrize(
+    "name", ["input_layernorm", "self_attn", "self_attn.q_proj", "mlp", "mlp.act_fn"]
+)
+def test_a_child_that_is_wrapped_after_patching(device, name):
+    report, path = kz.patch(build(device)), f"model.layers.1.{name}"
+    report.model.set_submodule(path, checkpoint_wrapper(report.model.get_submodule(path)))
+    assert_trains_alike(build(device), report.model, batch(device), use_cache=False)
+    assert bool(report.limited) == (name != "mlp")
 
 
 def test_accelerates_device_hooks(device):

@@ -34,7 +34,7 @@ def project(
     norm: Any, attention: Any, names: tuple[str, ...], x: Tensor
 ) -> tuple[Tensor, Tensor, dict[str, Computed]] | None:
     """Return the residual, the normed values and stand-ins for the projections, if they fuse."""
-    linears = [attention._modules[name] for name in names]
+    linears = [attention._modules.get(name) for name in names]
     tensors = plain_parameters(linears)
     route = remembered(attention, _route(norm, attention, names, x, tensors))
     if route is None:
@@ -56,8 +56,9 @@ def _route(
     if not (is_eager((x, weight)) and only_watches_output(attention)):
         return None
     if tensors is None:
-        parallel = parallel_of(attention._modules[names[0]])
-        if parallel is None or obstacle(norm, attention, names):
+        if obstacle(norm, attention, names):
+            return None
+        if (parallel := parallel_of(attention._modules[names[0]])) is None:
             return None
         group, tensors = parallel.mesh.get_group(), [attention._modules[n].weight for n in names]
     dtypes = {x.dtype, weight.dtype, *[tensor.dtype for tensor in tensors[: len(names)]]}
@@ -69,8 +70,8 @@ def _route(
 def obstacle(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:
     if add_route(norm) is not True:
         return "the norm has hooks"
-    if not only_watches_output(attention):
-        return "the attention has hooks"
+    if not (only_watches_output(attention) and set(names) <= attention._modules.keys()):
+        return "the attention has hooks or a wrapper"
     if found := first_obstacle(attention, names, bias=True):
         return found
     first, *others = (parallel_of(attention._modules[name]) for name in names)
