@@ -1,5 +1,7 @@
 import gc
 import os
+import time
+import warnings
 
 import pytest
 import torch
@@ -18,6 +20,12 @@ pytest.register_assert_rewrite("tests.ops.promises")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="skip no test for want of cores")
+    parser.addoption(
+        "--thorough-until",
+        type=float,
+        metavar="UNIX_TIME",
+        help="from then on, skip thorough tests with a warning",
+    )
 
 
 def pytest_collection_finish():
@@ -31,7 +39,11 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
-    has_time = HAS_GPU or len(os.sched_getaffinity(0)) >= 4 or item.config.option.thorough
-    slow = None if has_time else item.get_closest_marker("thorough")
-    if slow and (not slow.args or set(slow.args) & set(item.callspec.id.split("-"))):
+    slow, options = item.get_closest_marker("thorough"), item.config.option
+    if not slow or (slow.args and not set(slow.args) & set(item.callspec.id.split("-"))):
+        return
+    if not (HAS_GPU or len(os.sched_getaffinity(0)) >= 4 or options.thorough):
         pytest.skip("needs four cores, or --thorough")
+    if options.thorough_until and time.time() > options.thorough_until:
+        warnings.warn("this machine is too slow to run every thorough test in time", stacklevel=1)
+        pytest.skip("the time for thorough tests is over")

@@ -1,6 +1,7 @@
 """A build, loaded by the real `kernels` library into a process that has imported kernelzoo."""
 
 import copy
+import inspect
 import os
 import shutil
 import subprocess
@@ -149,7 +150,8 @@ def stock_module(family, name, **settings):
     config = partial(AutoConfig.for_model, family, hidden_size=64, intermediate_size=136)
     members = vars(import_module(f"transformers.models.{family}.modeling_{family}"))
     kind = next(value for key, value in members.items() if key.endswith(name))
-    module = kind(config(**settings)) if name.endswith("MLP") else kind(64)
+    groups = {"group_size": 64} if "group_size" in inspect.signature(kind).parameters else {}
+    module = kind(config(**settings)) if name.endswith("MLP") else kind(64, **groups)
     for weight in module.parameters():
         torch.nn.init.normal_(weight, std=0.2)
     return module.to(DEVICE)

@@ -149,7 +149,7 @@ def test_a_rotary_function_that_was_replaced_between_two_patches(device, monkeyp
 
 
 @pytest.mark.parametrize(
-    "dtypes", itertools.product((torch.float32, torch.bfloat16), repeat=2), ids=str
+    "dtypes", [*itertools.product((torch.float32, torch.bfloat16), repeat=2)], ids=str
 )
 @pytest.mark.parametrize(
     "name", ["llama.LlamaRMSNorm", "olmo2.Olmo2RMSNorm", "gemma.GemmaRMSNorm", "t5.T5LayerNorm"]
