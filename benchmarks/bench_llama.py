@@ -5,7 +5,7 @@ from dataclasses import replace
 from kernelzoo_bench.asv.benchmark import WallClockBenchmark
 from kernelzoo_bench.workload import Workload
 
-from .fine_tuning import LLAMA
+from .fine_tuning import LLAMA, Lora
 from .steps import step
 
 _KERNELS = ["stock", "norm", "loss", "norm+loss", "all", "liger"]
@@ -14,7 +14,8 @@ _KERNELS = ["stock", "norm", "loss", "norm+loss", "all", "liger"]
 class LlamaStep(WallClockBenchmark):
     """The first few layers, with the whole embedding and head.
 
-    `kernels` is "stock", "liger", "all", or some of norm, mlp, rope, loss and adamw joined by "+".
+    `kernels` is "stock", "liger", or some of norm, mlp, rope, loss and adamw joined by "+". "all"
+    is those five. "compile" also compiles each layer, and "in_backward" takes `AdamWInBackward`.
     `model` may also be a folder or a name on the Hugging Face Hub, whose weights are then used.
     """
 
@@ -33,10 +34,25 @@ class FullLlamaStep(WallClockBenchmark):
 
     op_name = "patch"
     param_names = ["model", "batch", "sequence", "kernels"]
-    params = [[LLAMA], [1], [512, 4096], _KERNELS]
+    params = [[LLAMA], [1], [512, 4096], [*_KERNELS, "all+in_backward"]]
     headline = [[LLAMA], [1], [512], ["all"]]
     routine = {"kernels": []}
     timeout = 900
 
     def case(self, model: str, batch: int, sequence: int, kernels: str) -> Workload:
         return replace(step(model, None, batch, sequence, kernels), on_request=True)
+
+
+class LoraLlamaStep(WallClockBenchmark):
+    """All layers, with LoRA on all their linear layers. It runs only with KERNELZOO_LARGE=1."""
+
+    op_name = "patch"
+    param_names = ["model", "rank", "dropout", "sequence", "kernels"]
+    params = [[LLAMA], [16], [0.0, 0.05], [512, 2048], ["all", "all+compile"]]
+    headline = [[LLAMA], [16], [0.0], [2048], ["all"]]
+    routine = {"kernels": []}
+    timeout = 900
+
+    def case(self, model: str, rank: int, dropout: float, sequence: int, kernels: str) -> Workload:
+        workload = step(model, None, 1, sequence, kernels, Lora(rank, dropout))
+        return replace(workload, on_request=True)

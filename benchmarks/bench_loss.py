@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark, WallClockBenchmark
-from kernelzoo_bench.case import Case, Draw, dtype_named, require
+from kernelzoo_bench.case import Case, Draw, Function, dtype_named, require
 
 from . import peers, quack_peers
 from .references import loss as reference
@@ -123,3 +123,49 @@ class ScaledLinearCrossEntropy(LinearCrossEntropy):
 
     routine = {"rows": []}
     loss_gradient = 1 / 3
+
+
+class LinearLogprobs(WallClockBenchmark):
+    """Llama 3.1 8B's head as TRL's trainers use it, in a loop. Entropy and argmax are computed too.
+
+    `gradients` is "x" for a frozen head, as with LoRA, "both", or "none" for a reference model.
+    """
+
+    param_names = ["rows", "hidden", "classes", "gradients", "dtype"]
+    params = [[2048, 8192], [4096], [128256], ["none", "x", "both"], ["bfloat16"]]
+    headline = [[8192], [4096], [128256], ["x"], ["bfloat16"]]
+    routine = {"rows": [2048], "gradients": ["x"]}
+
+    def case(self, rows: int, hidden: int, classes: int, gradients: str, dtype: str) -> Case:
+        if gradients not in ("none", "x", "both"):
+            raise ValueError(f"gradients is {gradients!r}; expected 'none', 'x' or 'both'")
+        element, for_x, for_weight = dtype_named(dtype), gradients != "none", gradients == "both"
+        ours, eager = (
+            partial(_logprob, op)
+            for op in (require("kernelzoo", "linear_logprobs"), reference.linear_logprobs)
+        )
+        gemms = 1 + for_x + for_weight
+        return Case(
+            inputs=lambda draw: [
+                draw.normal(rows, hidden, dtype=element, grad=for_x),
+                draw.normal(classes, hidden, dtype=element, std=hidden**-0.5, grad=for_weight),
+                draw.integers(rows, below=classes),
+                *([draw.normal(rows, dtype=torch.float32)] if for_x else []),
+            ],
+            output_grads=int(for_x),
+            ours=ours,
+            reference=eager,
+            peers={
+                "trl": peers.trl_logprobs,
+                "compile": lambda: partial(_logprob, peers.compiled(reference.linear_logprobs)()),
+            },
+            loop=True,
+            bytes_moved=gemms * (rows + classes) * hidden * element.itemsize,
+            flops=2 * gemms * rows * hidden * classes,
+            flops_dtype=element,
+            tokens=rows,
+        )
+
+
+def _logprob(op: Function, x: Tensor, weight: Tensor, target: Tensor) -> Any:
+    return op(x, weight, target)[0]

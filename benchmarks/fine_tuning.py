@@ -1,7 +1,7 @@
 """A causal language model under AdamW, and the ways to run its step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,17 +86,40 @@ def from_config(config: Any, device: torch.device) -> Any:
         )
 
 
+@dataclass(frozen=True)
+class Lora:
+    """PEFT's adapters on all linear layers but the head. They are fp32, under bf16 autocast."""
+
+    rank: int
+    dropout: float
+
+    def add_to(self, model: Any) -> Any:
+        config = require("peft", "LoraConfig")(
+            r=self.rank,
+            lora_alpha=self.rank,
+            lora_dropout=self.dropout,
+            target_modules="all-linear",
+            task_type="CAUSAL_LM",
+            init_lora_weights=False,  # Or half of the adapters would be zeros.
+        )
+        return require("peft", "get_peft_model")(model, config)
+
+
 class Job:
     """The model, and the optimizer state that every implementation shares."""
 
-    def __init__(self, name: str, config: Any, batch: int, sequence: int, draw: Draw) -> None:
+    def __init__(
+        self, name: str, config: Any, batch: int, sequence: int, lora: Lora | None, draw: Draw
+    ) -> None:
         if name in _RANDOM_MODELS:
             torch.manual_seed(0)
             self.model = from_config(config, draw.device)
         else:
             load = require("transformers", "AutoModelForCausalLM.from_pretrained")
             self.model = load(name, config=config, dtype=torch.bfloat16).to(draw.device)
-        self.model.train()
+        torch.manual_seed(0)
+        self.wrapped = (lora.add_to(self.model) if lora else self.model).train()
+        self.autocast = lora is not None
         # Every step has new tokens. A model that had learnt its batch would multiply zeros.
         self.next_batch = partial(draw.integers, batch, sequence, below=config.vocab_size)
         self.probe_batch = self.next_batch()
@@ -111,11 +134,11 @@ class Implementation:
 
     @contextmanager
     def __call__(self, job: Job) -> Iterator[Callable[[], None]]:
-        optimizer = self.optimizer(job.model.parameters(), lr=_LEARNING_RATE)
+        optimizer = self.optimizer(_trained(job.model), lr=_LEARNING_RATE)
         optimizer.state.update(job.moments)
 
         def step() -> None:
-            _forward_and_backward(job.model, job.next_batch())
+            _forward_and_backward(job, job.next_batch())
             with record_function("optimizer"):
                 optimizer.step()
                 optimizer.zero_grad()
@@ -125,21 +148,44 @@ class Implementation:
                 yield step
         finally:
             job.moments.update(optimizer.state)
-            optimizer.zero_grad()
+            _close(optimizer)
 
 
-def _forward_and_backward(model: Any, tokens: Tensor) -> Tensor:
-    with record_function("forward"):
-        loss: Tensor = model(input_ids=tokens, labels=tokens).loss
+@contextmanager
+def compiled_layers(kernels: Callable[[Any], Any], model: Any) -> Iterator[None]:
+    """Put `kernels` in, and compile each decoder layer. The layers share one compiled graph."""
+    with kernels(model):
+        try:
+            for layer in model.base_model.layers:
+                layer.compile(dynamic=False)
+            yield
+        finally:
+            for layer in model.base_model.layers:
+                layer._compiled_call_impl = None
+
+
+def _close(optimizer: Any) -> None:
+    optimizer.zero_grad()
+    if hasattr(optimizer, "close"):
+        optimizer.close()
+
+
+def _forward_and_backward(job: Job, tokens: Tensor) -> Tensor:
+    autocast = torch.autocast(tokens.device.type, torch.bfloat16) if job.autocast else nullcontext()
+    with record_function("forward"), autocast:
+        loss: Tensor = job.wrapped(input_ids=tokens, labels=tokens).loss
     with record_function("backward"):
         loss.backward()
     return loss.detach()
 
 
+def _trained(*modules: Any) -> list[Tensor]:
+    return [weight for module in modules for weight in module.parameters() if weight.requires_grad]
+
+
 def _watched(model: Any) -> list[Tensor]:
     """The first layer's gradients have passed through all others, there and back."""
-    base = model.base_model
-    return [*base.layers[0].parameters(), *base.norm.parameters(), *model.lm_head.parameters()]
+    return _trained(model.base_model.layers[0], model.base_model.norm, model.lm_head)
 
 
 def _sample(tensor: Any) -> Tensor:
@@ -148,35 +194,48 @@ def _sample(tensor: Any) -> Tensor:
 
 
 def probe(job: Job, implementation: Any) -> Outputs:
-    """Return the loss, then samples of the watched weights' gradients, then of their updates."""
-    watched = _watched(job.model)
+    """Return the loss, then samples of the watched weights' gradients, then of their updates.
+
+    Dropout is off for this, since each implementation draws masks of its own.
+    """
+    watched, gradients = _watched(job.model), dict[Tensor, Tensor]()
     originals = [weight.detach().clone() for weight in watched]
-    try:
+    dropouts = [module for module in job.model.modules() if isinstance(module, torch.nn.Dropout)]
+    with ExitStack() as after:
+        after.callback(job.model.zero_grad)
+        for weight, original in zip(watched, originals, strict=True):
+            after.callback(weight.detach().copy_, original)
+            after.enter_context(weight.register_hook(partial(_note, gradients, weight)))
+        for dropout in dropouts:
+            after.callback(dropout.eval().train)
+        optimizer = implementation.optimizer(watched, lr=_PROBE_LEARNING_RATE)
+        after.callback(_close, optimizer)
         with implementation.kernels(job.model):
-            loss = _forward_and_backward(job.model, job.probe_batch)
-        gradients = [_sample(weight.grad) for weight in watched]
-        implementation.optimizer(watched, lr=_PROBE_LEARNING_RATE).step()
+            loss = _forward_and_backward(job, job.probe_batch)
+        optimizer.step()
         updates = [_sample(w) - _sample(old) for w, old in zip(watched, originals, strict=True)]
         # One number's error is luck, so it is held only to a rounding of the model's dtype.
-        return loss.to(watched[0].dtype), *gradients, torch.cat(updates)
-    finally:
-        job.model.zero_grad()
-        for weight, original in zip(watched, originals, strict=True):
-            weight.detach().copy_(original)
+        loss = loss.to(job.model.lm_head.weight.dtype)
+        return loss, *[gradients[weight] for weight in watched], torch.cat(updates)
+
+
+def _note(gradients: dict[Tensor, Tensor], weight: Tensor, gradient: Tensor) -> None:
+    gradients[weight] = _sample(gradient)
 
 
 def truth(job: Job) -> Outputs:
     """`probe` of the stock model in fp32. In fp64 an 8B model would leave no room to run."""
-    model = job.model
+    model, watched, autocast = job.model, set(_watched(job.model)), job.autocast
+    before = [(weight, weight.dtype, weight.requires_grad) for weight in model.parameters()]
     try:
-        for weight in model.requires_grad_(False).parameters():
-            weight.data = weight.data.float()
-        for weight in _watched(model):
-            weight.requires_grad_()
+        for weight in model.parameters():
+            weight.requires_grad_(weight in watched).data = weight.data.float()
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        job.autocast = False
         return probe(job, Implementation())
     finally:
+        job.autocast = autocast
         model.gradient_checkpointing_disable()
         model.disable_input_require_grads()
-        for weight in model.requires_grad_(True).parameters():
-            weight.data = weight.data.bfloat16()
+        for weight, dtype, trains in before:
+            weight.requires_grad_(trains).data = weight.data.to(dtype)

@@ -74,6 +74,13 @@ def liger_linear_cross_entropy(chunk_rows: int | None = None) -> Function:
     return run
 
 
+def trl_logprobs() -> Function:
+    """TRL's head with its trainers' tile, and the outputs that `SFTTrainer` asks of it."""
+    head = require("trl.kernels", "ChunkedLogProbFunction.apply")
+    options = 1.0, 32768, None, 1.0, ("log_probs", "entropy", "is_top1")
+    return lambda x, weight, target: head(x, weight, None, target, *options)[0]
+
+
 def liger_rope() -> Function:
     """It works in place."""
     return require(_LIGER, "liger_rope")

@@ -3,7 +3,7 @@
 The eager baseline is stock transformers with torch's fused AdamW, which the peers have too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,13 +15,21 @@ from kernelzoo_bench.case import Function, require
 from kernelzoo_bench.workload import Workload
 
 from . import fine_tuning, llama_peers
-from .fine_tuning import Implementation
+from .fine_tuning import Implementation, Lora
 
 _MODEL_PARTS = ("norm", "mlp", "rope", "loss")
 _PARTS = (*_MODEL_PARTS, "adamw")
+_MODES = ("compile", "in_backward")
 
 
-def step(model: str, layers: int | None, batch: int, sequence: int, kernels: str) -> Workload:
+def step(
+    model: str,
+    layers: int | None,
+    batch: int,
+    sequence: int,
+    kernels: str,
+    lora: Lora | None = None,
+) -> Workload:
     if batch < 1 or sequence < 2:
         raise ValueError(f"batch is {batch} and sequence {sequence}; expected at least 1 and 2")
     ours = _implementation(kernels)
@@ -33,23 +41,26 @@ def step(model: str, layers: int | None, batch: int, sequence: int, kernels: str
     linears = [m for m in outline.modules() if isinstance(m, torch.nn.Linear)]
     # For each token and query width: two GEMMs with half of the sequence, three times over.
     attention = sum(layer.self_attn.q_proj.out_features for layer in outline.base_model.layers)
-    flops = 6 * batch * sequence * (sum(m.weight.numel() for m in linears) + attention * sequence)
-    rivals = {
+    # Frozen weights take part in two GEMMs, and trained ones in three.
+    in_linears = sum(m.weight.numel() for m in linears) * (4 if lora else 6)
+    flops = batch * sequence * (in_linears + 6 * attention * sequence)
+    rivals: dict[str, Callable[[], Implementation]] = {
         "liger": partial(llama_peers.liger, fused_head=True),
         "liger_logits": partial(llama_peers.liger, fused_head=False),
+        "compile_liger": llama_peers.compiled_liger,
     }
     return Workload(
-        build=partial(fine_tuning.Job, model, config, batch, sequence),
+        build=partial(fine_tuning.Job, model, config, batch, sequence, lora),
         ours=ours,
         reference=Implementation(),
-        peers=rivals if kernels == "all" else {},
+        peers=rivals if "all" in kernels.split("+") else {},
         probe=fine_tuning.probe,
         truth=fine_tuning.truth,
-        # Weights, gradients and two moments, in bf16.
-        memory_bytes=8 * weights,
+        # Weights, gradients and two moments, in bf16. Adapters are small beside those.
+        memory_bytes=(2 if lora else 8) * weights,
         suits_a_cpu=flops <= 1e9 and weights <= 4e6,
         # The two passes read the weights and write the gradients. AdamW reads four, writes three.
-        bytes_moved=2 * (3 + 7) * weights,
+        bytes_moved=2 * (2 if lora else 3 + 7) * weights,
         flops=flops,
         tokens=batch * sequence,
     )
@@ -60,17 +71,20 @@ def _implementation(kernels: str) -> Implementation:
         return Implementation()
     if kernels == "liger":
         return llama_peers.liger(fused_head=True)
-    parts = _PARTS if kernels == "all" else kernels.split("+")
-    if not set(parts) <= set(_PARTS):
+    parts = {part for name in kernels.split("+") for part in (_PARTS if name == "all" else [name])}
+    if not parts <= {*_PARTS, *_MODES}:
         raise ValueError(
-            f"kernels is {kernels!r}; expected 'stock', 'liger', 'all', or some of "
-            f"{', '.join(_PARTS)} joined by '+'"
+            f"kernels is {kernels!r}; expected 'stock', 'liger', or some of all, "
+            f"{', '.join(_PARTS + _MODES)} joined by '+'"
         )
     patch = partial(require("kernelzoo", "patch"), **{part: part in parts for part in _MODEL_PARTS})
     ours = Implementation(partial(_patched, patch))
-    return (
-        replace(ours, optimizer=require("kernelzoo", "optim.AdamW")) if "adamw" in parts else ours
-    )
+    if "compile" in parts:
+        ours = Implementation(partial(fine_tuning.compiled_layers, ours.kernels))
+    if parts & {"adamw", "in_backward"}:
+        name = "optim.AdamWInBackward" if "in_backward" in parts else "optim.AdamW"
+        ours = replace(ours, optimizer=require("kernelzoo", name))
+    return ours
 
 
 @contextmanager

@@ -44,3 +44,21 @@ def linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, *, bias: Tensor | None = None, **options: Any
 ) -> Tensor:
     return cross_entropy(F.linear(x, weight, bias), target, **options)
+
+
+def linear_logprobs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits = F.linear(x, weight, bias).to(torch.promote_types(x.dtype, torch.float32))
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    logs, counted = (logits / temperature).log_softmax(-1), target != ignore_index
+    picked = logs.gather(-1, target.long().where(counted, 0)[..., None])[..., 0]
+    return picked.where(counted, 0), -(logs.exp() * logs).sum(-1), logits.argmax(-1)

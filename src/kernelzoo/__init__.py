@@ -6,7 +6,9 @@ from .fp8.quantize_ops import quantize_fp8
 from .integrations.classes import unpatch
 from .integrations.experts import register_experts
 from .integrations.patching import patch
+from .integrations.trl_head import patch_trl
 from .loss.linear_ops import linear_cross_entropy
+from .loss.logprob_ops import linear_logprobs
 from .loss.ops import cross_entropy
 from .mlp.activation_ops import geglu, swiglu
 from .mlp.ops import gated_mlp
@@ -28,10 +30,12 @@ __all__ = [
     "gated_mlp",
     "geglu",
     "linear_cross_entropy",
+    "linear_logprobs",
     "moe",
     "nn",
     "optim",
     "patch",
+    "patch_trl",
     "quantize_fp8",
     "register_experts",
     "rms_norm",

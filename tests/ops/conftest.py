@@ -127,3 +127,12 @@ def whole_card(cuda, tmp_path_factory):
             pytest.skip("needs 36 GiB of free GPU memory")
         yield cuda
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "cpu"])
+def device(request, monkeypatch):
+    """A CPU takes the portable path, since whole models are slow in Triton's interpreter."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    forget_plans()
+    yield torch.device(request.param)
+    forget_plans()

@@ -34,15 +34,6 @@ SIZES = {
 }
 
 
-@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "cpu"])
-def device(request, monkeypatch):
-    """A CPU takes the portable path, since whole models are slow in Triton's interpreter."""
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    kz.runtime.plans.forget_plans()
-    yield torch.device(request.param)
-    kz.runtime.plans.forget_plans()
-
-
 def build(device, family="llama", kind=transformers.AutoModelForCausalLM, **settings):
     torch.manual_seed(0)
     capped = {"final_logit_softcapping": 2.0} if family == "gemma2" else {}

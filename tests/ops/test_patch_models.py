@@ -10,7 +10,6 @@ import kernelzoo as kz
 from validation import models
 
 from .test_patch import assert_trains_alike
-from .test_patch import device as device
 
 # Those of Liger-Kernel 0.8.7's 53 model types that have a head of their own.
 LIGERS_TYPES = """

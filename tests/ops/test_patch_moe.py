@@ -9,7 +9,6 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 import kernelzoo as kz
 
 from .test_patch import assert_close, assert_trains_alike, batch, build, loss_and_gradients, our_ops
-from .test_patch import device as device
 
 SETTINGS = {
     "mixtral": {"num_local_experts": 4},

@@ -13,7 +13,6 @@ from transformers.models.llama import modeling_llama as llama
 import kernelzoo as kz
 
 from .test_patch import assert_close, assert_trains_alike, batch, build
-from .test_patch import device as device
 
 pytestmark = pytest.mark.filterwarnings("ignore:kernelzoo.patch skipped")
 

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 
 from ..runtime import checks
 from ..runtime.dispatch import is_unhooked
 from ..runtime.recompute import remembered
 from ..runtime.sharding import is_dtensor
+from . import trl_head
 from .causal_loss import loss_of_hidden, loss_of_logits
+from .dropped_logits import without_logits
 from .forwards import RECIPE, StandIn, View, innermost, redecorated, stock_class
 from .lazy import Lazy, computed
 from .probing import FakeChild, Mismatch, agree, attempt, parameter_names, pattern, replica
@@ -192,7 +195,7 @@ def members(stock: Any, keep_logits: bool) -> dict[str, Any]:
         head = StandIn(getattr(self, recipe.head), _inner_model if recipe.nested else Logits)
         stand_ins = {recipe.head: head, "loss_function": partial(_loss, self.loss_function)}
         result = body(View(self, stand_ins), *args, **kwargs)
-        return result if skip_logits == _STAY_LAZY else _without_logits(result)
+        return result if skip_logits == _STAY_LAZY else _without_logits(result, skip_logits is None)
 
     return {
         "forward": redecorated(stock.forward, forward),
@@ -242,12 +245,15 @@ def _loss(chosen: Callable[..., Tensor], logits: Any, *args: Any, **kwargs: Any)
     return with_weights(head, fused, logits.hidden)
 
 
-def _without_logits(result: Any) -> Any:
+def _without_logits(result: Any, unasked: bool) -> Any:
     if isinstance(result, tuple):
         return tuple(item for item in result if not isinstance(item, Logits))
     if not isinstance(result, dict):
         return computed(result)
-    return type(result)(**{name: computed(v) for name, v in result.items() if name != "logits"})
+    kind = type(result)
+    if unasked and not is_compiling() and hasattr(kind, "__post_init__"):
+        kind = without_logits(kind)
+    return kind(**{name: computed(v) for name, v in result.items() if name != "logits"})
 
 
 def _obstacle(model: Any) -> str | None:
@@ -256,6 +262,8 @@ def _obstacle(model: Any) -> str | None:
     child = getattr(model, recipe.head)
     if recipe.obstacle:
         return recipe.obstacle
+    if trl_head.reads_logits(model):
+        return "TRL's SFTTrainer reads them"
     if model.loss_function is not loss_of_logits:
         return "loss_function has been replaced"
     if recipe.nested:
@@ -276,5 +284,8 @@ def _head_obstacle(head: Module) -> str | None:
 
 
 def limit(model: Any) -> str | None:
+    if trl_head.has_own_head(model):
+        advice = "TRL's trainer runs a head of its own; call kernelzoo.patch_trl() to use ours"
+        return None if trl_head.is_patched() else advice
     obstacle = _obstacle(model)
     return obstacle and f"it computes all the logits, since {obstacle}"

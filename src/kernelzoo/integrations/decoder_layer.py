@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from . import norms
+from . import norms, projections
 from .forwards import RECIPE, Shadowed, StandIn, View, innermost, redecorated, stock_class
 from .lazy import Lazy, computed
 from .probing import Failure, FakeChild, Mismatch, agree, observe, pattern, replica, unknown
-from .projections import obstacle, project
 from .residual import Residual, add_route, normed
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj")
@@ -102,15 +101,15 @@ def _calls(layer: Any, lengths: dict[str, int | None], given: dict[str, Any]) ->
 def _recipe(layer: Any, calls: list[_Call]) -> Recipe:
     on_stream = {call.name: call.after_add for call in calls if call.after_add is not None}
     attention = None
-    projections: tuple[str, ...] = ()
+    linears: tuple[str, ...] = ()
     if len(calls) > 1 and calls[0].after_add is False and calls[1].input is calls[0].output:
         found = getattr(layer, calls[1].name)._modules
-        projections = tuple(name for name in _PROJECTIONS if found.get(name) is not None)
-        attention = calls[1].name if projections else None
+        linears = tuple(name for name in _PROJECTIONS if found.get(name) is not None)
+        attention = calls[1].name if linears else None
     added = tuple(name for name, after_add in on_stream.items() if after_add)
     if not (added or attention):
         raise Mismatch("none of its norms comes after a residual add or before the projections")
-    return Recipe(tuple(on_stream), added, attention, projections)
+    return Recipe(tuple(on_stream), added, attention, linears)
 
 
 def members(stock: Any) -> dict[str, Any]:
@@ -125,9 +124,9 @@ def members(stock: Any) -> dict[str, Any]:
         for name in recipe.norms:
             children[name] = StandIn(children[name], normed)
         ahead = None
-        if recipe.attention and not is_compiling():
+        if recipe.attention:
             norm, attention = self._modules[recipe.norms[0]], children[recipe.attention]
-            ahead = project(norm, attention, recipe.projections, x)
+            ahead = projections.project(norm, attention, recipe.projections, x)
         if ahead is None:
             result = body(View(self, children), Residual(x), *args, **kwargs)
         else:
@@ -135,8 +134,13 @@ def members(stock: Any) -> dict[str, Any]:
             children[recipe.norms[0]] = StandIn(
                 norm, lambda norm, x: ahead[1] if x is stream else normed(norm, x)
             )
-            with Shadowed(attention, ahead[2]):
+            if is_compiling():  # It cannot trace changes to a module's members.
+                view = View(attention, ahead[2])
+                children[recipe.attention] = StandIn(view, type(attention).forward)
                 result = body(View(self, children), stream, *args, **kwargs)
+            else:
+                with Shadowed(attention, ahead[2]):
+                    result = body(View(self, children), stream, *args, **kwargs)
         return tuple(map(computed, result)) if type(result) is tuple else computed(result)
 
     return {"forward": redecorated(stock.forward, forward)}
@@ -150,6 +154,6 @@ def limit(layer: Any) -> str | None:
         if not add_route(layer._modules[name])
     ]
     norm, attention = layer._modules[recipe.norms[0]], layer._modules.get(recipe.attention)
-    if recipe.attention and (reason := obstacle(norm, attention, recipe.projections)):
-        found.append(f"the projections are not fused with their norm, since {reason}")
+    if recipe.attention and (reason := projections.limit(norm, attention, recipe.projections)):
+        found.append(reason)
     return "; ".join(found) or None

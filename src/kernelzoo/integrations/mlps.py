@@ -7,17 +7,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.nn.functional import gelu, silu
 
 from ..mlp.activation_ops import gated_activation
 from ..mlp.ops import gated_mlp
 from ..runtime.dispatch import is_unhooked
+from ..runtime.op_routes import records_gradient
 from ..runtime.recompute import remembered
 from ..runtime.sharding import dtensors
+from . import adapters
 from .forwards import positional, stock_class
 from .probing import Mismatch, agree, observe, parameter_names, pattern, replica
-from .wrappers import computes_the_same, first_obstacle, parallel_of, plain_parameters
+from .wrappers import (
+    computes_the_same,
+    first_obstacle,
+    held_parameters,
+    parallel_of,
+    plain_parameters,
+)
 
 _FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
@@ -140,15 +149,17 @@ def members(stock: Any) -> dict[str, Any]:
 def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     linears = [mlp._modules[name] for name in recipe.linears]
     plain = plain_parameters(linears)
-    route = remembered(mlp, _route(mlp, recipe, linears, plain))
+    route = remembered(mlp, _route(mlp, recipe, linears, plain, x))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
+    if route == "lora":
+        return adapters.fused(linears, x, recipe.activation)[0]
     if route == "activation":
-        gate, up = _gate_and_up(recipe, [linear(x) for linear in linears[:-1]], -1)
+        gate, up = _gate_and_up(recipe, [adapters.call(each, x) for each in linears[:-1]], -1)
         if gate.dtype != up.dtype:  # One of them has an adapter in a wider dtype.
             dtype = torch.promote_types(gate.dtype, up.dtype)
             gate, up = gate.to(dtype), up.to(dtype)
-        return linears[-1](gated_activation(gate, up, recipe.activation))
+        return adapters.call(linears[-1], gated_activation(gate, up, recipe.activation))
     *first, down = plain[: len(linears)] if plain else [linear.weight for linear in linears]
     weights = *_gate_and_up(recipe, first, 0), down
     if route == "fused":
@@ -162,18 +173,35 @@ def _gate_and_up(recipe: Recipe, tensors: list[Tensor], axis: int) -> tuple[Tens
     return (first, second) if recipe.gate_first else (second, first)
 
 
-def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None) -> Any:
+def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None, x: Tensor) -> Any:
     """Return a route's name, or the tensor parallelism of the first and the last layer."""
     if _changed_child(mlp, recipe):
         return "stock"
     if plain:
-        return "fused" if all(bias is None for bias in plain[len(linears) :]) else "activation"
+        if any(bias is not None for bias in plain[len(linears) :]):
+            return "activation"
+        # Frozen layers between adapters take their route, which does not keep x.
+        frozen = not records_gradient(*plain) and records_gradient(x) and not is_compiling()
+        return "lora" if frozen and len(linears) == 3 and adapters.can_fuse(linears, x) else "fused"
+    if len(linears) == 3 and adapters.can_fuse(linears, x):
+        return "activation" if _biased(recipe, linears) else "lora"
+    return _split(mlp, recipe, linears) or "activation"
+
+
+def _biased(recipe: Recipe, linears: list[Any]) -> str | None:
+    for name, linear in zip(recipe.linears, linears, strict=True):
+        if held_parameters(adapters.base_of(linear))["bias"] is not None:
+            return name
+    return None
+
+
+def _split(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
     if len(linears) == 3 and not first_obstacle(mlp, recipe.linears):
         gate, up, down = [parallel_of(linear) for linear in linears]
         by_columns = gate and gate == up and gate.style == "column" and gate.splits_output
         if by_columns and down and down.style == "row" and down.given == (dtensors().Shard(-1),):
             return gate, down
-    return "activation"
+    return None
 
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:
@@ -189,8 +217,21 @@ def limit(mlp: Any) -> str | None:
     if name := _changed_child(mlp, recipe):
         return f"it runs its own forward, since {name} has hooks or has been replaced"
     linears = [mlp._modules[name] for name in recipe.linears]
+    if any(map(adapters.is_adapted, linears)):
+        return _adapters_limit(mlp, recipe, linears)
     obstacle = first_obstacle(mlp, recipe.linears)
-    split = not obstacle and any(map(parallel_of, linears))
-    if split and _route(mlp, recipe, linears, None) == "activation":
+    if not obstacle and any(map(parallel_of, linears)) and not _split(mlp, recipe, linears):
         obstacle = "its layers are not split by columns and then by rows"
     return obstacle and f"only the activation is fused, since {obstacle}"
+
+
+def _adapters_limit(mlp: Any, recipe: Recipe, linears: list[Any]) -> str | None:
+    if reason := adapters.unfused(mlp, recipe.linears):
+        return f"the activation is fused but not every adapter, since {reason}"
+    pairs = zip(recipe.linears, map(adapters.obstacle, linears), strict=True)
+    reason = next((f"{name} {found}" for name, found in pairs if found), None)
+    if not reason and (name := _biased(recipe, linears)):
+        reason = f"{name} has a bias"
+    if not reason and len(linears) == 2:
+        reason = f"{recipe.linears[0]} is both the gate and the up layer"
+    return reason and f"the activation is fused apart from the adapters, since {reason}"

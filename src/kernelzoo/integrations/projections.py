@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..norm.projections import normed_projections
-from ..runtime.dispatch import autocasting, is_eager
+from ..runtime.dispatch import autocasting, is_eager, is_unhooked
 from ..runtime.recompute import remembered
 from ..runtime.sharding import dtensors, local
+from . import adapters
 from .forwards import StandIn
 from .norms import settings
 from .residual import add_route
@@ -22,18 +24,52 @@ class Computed(StandIn):
         self._child, self._given, self._result = child, given, result
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        given = self._given
-        # A backward hook hands on an alias of its module's input.
-        same = x is given or (type(x) is Tensor and x.requires_grad and x.is_set_to(given))
-        if same and not (given._version or args or kwargs):  # Nothing has overwritten it.
+        if not (args or kwargs) and self._is_given(x):
             return self._result
         return self._child(x, *args, **kwargs)
 
+    def _is_given(self, x: Any) -> bool:
+        given = self._given
+        if is_compiling() or given.is_inference():  # Neither counts the writes to a tensor.
+            return x is given
+        # A backward hook hands on an alias of its module's input.
+        same = x is given or (type(x) is Tensor and x.requires_grad and x.is_set_to(given))
+        return same and not given._version  # Nothing has overwritten it.
 
-def project(
-    norm: Any, attention: Any, names: tuple[str, ...], x: Tensor
-) -> tuple[Tensor, Tensor, dict[str, Computed]] | None:
-    """Return the residual, the normed values and stand-ins for the projections, if they fuse."""
+
+Ahead = tuple[Tensor, Tensor, dict[str, Any]]
+"""The residual, the normed values and stand-ins for the attention's linear layers."""
+
+
+def project(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
+    """Return None if nothing fuses."""
+    if any(map(adapters.is_adapted, attention._modules.values())):
+        return _with_adapters(norm, attention, names, x)
+    return None if is_compiling() else _without_adapters(norm, attention, names, x)
+
+
+def _with_adapters(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
+    reachable = is_unhooked(attention) if is_compiling() else only_watches_output(attention)
+    if not remembered(attention, reachable):
+        return None
+    stand_ins: dict[str, Any] = {
+        name: StandIn(child, adapters.call)
+        for name, child in attention._modules.items()
+        if adapters.is_adapted(child)
+    }
+    if remembered(norm, add_route(norm) is True and is_eager((x, settings(norm)[0]))):
+        x, normed = normed_projections(x, *(own := settings(norm)), None)
+        adapters.mark_source(normed, x, own)
+    else:
+        normed = norm(x)
+    linears = [attention._modules.get(name) for name in names]
+    if remembered(attention._modules, len(names) <= 3 and adapters.can_fuse(linears, normed)):
+        known = zip(names, linears, adapters.fused(linears, normed), strict=True)
+        stand_ins |= {name: Computed(linear, normed, output) for name, linear, output in known}
+    return x, normed, stand_ins
+
+
+def _without_adapters(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
     linears = [attention._modules.get(name) for name in names]
     tensors = plain_parameters(linears)
     route = remembered(attention, _route(norm, attention, names, x, tensors))
@@ -56,7 +92,7 @@ def _route(
     if not (is_eager((x, weight)) and only_watches_output(attention)):
         return None
     if tensors is None:
-        if obstacle(norm, attention, names):
+        if _obstacle(norm, attention, names):
             return None
         if (parallel := parallel_of(attention._modules[names[0]])) is None:
             return None
@@ -67,7 +103,17 @@ def _route(
     return (group,) if len(dtypes) == 1 else None
 
 
-def obstacle(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:
+def limit(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:
+    if not any(map(adapters.is_adapted, attention.children())):
+        reason = _obstacle(norm, attention, names)
+        return reason and f"the projections are not fused with their norm, since {reason}"
+    reason = adapters.unfused(attention, tuple(attention._modules))
+    if not only_watches_output(attention):
+        reason = "the attention has hooks or a wrapper"
+    return reason and f"not every adapter of the attention is fused, since {reason}"
+
+
+def _obstacle(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:
     if add_route(norm) is not True:
         return "the norm has hooks"
     if not (only_watches_output(attention) and set(names) <= attention._modules.keys()):

@@ -171,18 +171,21 @@ def linear_obstacle(linear: Any, bias: bool = False) -> str | None:
     return None
 
 
-def plain_parameters(linears: list[Any]) -> list[Any] | None:
-    """Return the weights and then the biases, if these are ordinary linear layers without hooks.
+def held_parameters(linear: Any) -> dict[str, Any]:
+    """Each layer of a model asks at every step, so this avoids `Module`'s slow lookup."""
+    if "weight" in linear.__dict__ or "bias" in linear.__dict__:
+        return {"weight": linear.weight, "bias": linear.bias}
+    held: dict[str, Any] = linear._parameters
+    return held
 
-    Each layer of a model asks at every step, so this avoids `Module`'s slow lookup of parameters.
-    """
+
+def plain_parameters(linears: list[Any]) -> list[Any] | None:
+    """Return the weights and then the biases, if these are ordinary linear layers without hooks."""
     weights, biases = [], []
     for linear in linears:
         if type(linear) is not Linear or not is_unhooked(linear):
             return None
-        held: dict[str, Any] = linear._parameters
-        if "weight" in linear.__dict__ or "bias" in linear.__dict__:
-            held = {"weight": linear.weight, "bias": linear.bias}
+        held = held_parameters(linear)
         if type(held["weight"]) not in PLAIN_TYPES:
             return None
         weights.append(held["weight"])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.dispatch import may_autocast
 
 _LABELS = (torch.int64, torch.int32)
 
@@ -47,14 +48,26 @@ def check_logits(logits: Tensor, target: Tensor, weight: Tensor | None, options:
     check_options(options)
 
 
-def check_head_types(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
+def _check_head_types(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> None:
     _check_tensors("x", x, target, weight=weight, **({} if bias is None else {"bias": bias}))
+
+
+def autocast_head(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return x, the weight and the bias as autocast would give them to a linear layer."""
+    if may_autocast():
+        _check_head_types(x, weight, target, bias)
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            return x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    return x, weight, bias
 
 
 def check_head(
     x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, options: Options
 ) -> None:
-    check_head_types(x, weight, target, bias)
+    _check_head_types(x, weight, target, bias)
     if weight.dim() != 2:
         raise ValueError(f"weight has shape {list(weight.shape)}; expected two axes")
     checks.shape("weight", weight, (weight.shape[0], x.shape[-1]), "ending like x")

@@ -10,7 +10,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a lane that has seen only -inf never computes inf - inf.
-_LOWEST = tl.constexpr(-3.4028234663852886e38)
+LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _exp(values):
 
 
 @triton.jit
-def _capped(logits, softcap):
+def capped_with_slope(logits, softcap):
     """Return softcap * tanh(logits / softcap), and its slope. The GPU's own tanh has 11 bits."""
     if logits.dtype == tl.float32:  # Its results are fine enough to show a few roundings.
         cap = tl.cast(softcap, tl.float64)
@@ -92,7 +92,7 @@ def _load(ptr, offset, mask, softcap):
     if softcap is None:
         return logits.to(tl.float32)
     else:
-        return tl.where(mask, _capped(logits, softcap)[0], float("-inf"))
+        return tl.where(mask, capped_with_slope(logits, softcap)[0], float("-inf"))
 
 
 @triton.jit
@@ -145,7 +145,7 @@ def row_sums(
     classes' weights and of their logits times those follow, and otherwise zeros.
     """
     ptr, head, body = place
-    tops = tl.full((LANES,), _LOWEST, tl.float32)
+    tops = tl.full((LANES,), LOWEST, tl.float32)
     totals = tl.zeros((LANES,), tl.float32)
     weights, weighted = tl.zeros((LANES,), tl.float64), tl.zeros((LANES,), tl.float64)
     for start in range(0, body, BLOCK):
@@ -250,7 +250,7 @@ def write_gradient(place, out_ptr, offset, mask, terms, weight_ptr, smoothing, s
     label, counted, top, on_power, on_label, on_class = terms
     logits = tl.load(ptr + offset, tl.where(counted, mask, False), float("-inf"))
     if softcap is not None:
-        logits, slope = _capped(logits, softcap)
+        logits, slope = capped_with_slope(logits, softcap)
     gradient = _exp(logits.to(tl.float32) - top) * on_power
     if smoothing is not None:
         gradient -= on_class * _class_weights(weight_ptr, head + offset, mask)

@@ -86,7 +86,12 @@ def plan(
 
 
 def chunked(
-    x: Tensor, weight: Tensor, wanted: Wanted, defer: bool, step_for: Callable[[Tensor, int], Step]
+    x: Tensor,
+    weight: Tensor,
+    wanted: Wanted,
+    defer: bool,
+    step_for: Callable[[Tensor, int], Step],
+    chunks: tiles.Chunks | None = None,
 ) -> Callable[..., Gradients]:
     """Return a function of x, the weight, a flat target, the bias, and more tensors for the steps.
 
@@ -96,7 +101,7 @@ def chunked(
     the one chunk is returned in place of the weight's gradient.
     """
     (classes, hidden), (for_x, for_weight, for_bias) = weight.shape, wanted
-    chunks = tiles.chunks(row_count(x), hidden, classes, x.element_size(), for_weight)
+    chunks = chunks or tiles.chunks(row_count(x), hidden, classes, x.element_size(), for_weight)
     within, around = tiles.whole_vectors(classes, x.element_size())
     stride, work = row_stride(classes), []
     for first, size in zip(accumulate(chunks.sizes, initial=0), chunks.sizes, strict=False):

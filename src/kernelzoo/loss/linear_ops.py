@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.dispatch import is_eager, may_autocast
+from ..runtime.dispatch import is_eager
 from ..runtime.op_routes import backward_op, differentiable_op, records_gradient, take_saved
 from ..runtime.plans import Planned
 from . import fused_head, head, portable, routes, sharding, short_head
-from .arguments import OPTIONS_SCHEMA, Options, check_head, check_head_types
+from .arguments import OPTIONS_SCHEMA, Options, autocast_head, check_head
 from .head import Gradients, Wanted
 
 _NOTHING = (False, False, False)
@@ -53,15 +53,7 @@ def head_loss(
     options: Options,
 ) -> Tensor:
     """`expected` is a guess at the loss's gradient, or None for 1. A right one saves a pass."""
-    if may_autocast():
-        check_head_types(x, weight, target, bias)
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            dtype = torch.get_autocast_dtype(x.device.type)
-            x, weight, bias = (
-                x.to(dtype),
-                weight.to(dtype),
-                None if bias is None else bias.to(dtype),
-            )
+    x, weight, bias = autocast_head(x, weight, target, bias)
     wanted = records_gradient(x), records_gradient(weight), records_gradient(bias)
     # In fp16 the gradients would underflow without the loss scale, which comes with `backward`.
     late = options.reduction == "none" or getattr(x, "dtype", None) == torch.float16

@@ -50,6 +50,16 @@ def head_loss(op: Callable[..., Tensor], *arguments: Any) -> Any:
     return split.reduced(total * scale + 0 * share, (), ())
 
 
+def logprobs(op: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """Only the rows stay split. A head that is split by classes is gathered."""
+    x, weight, target, bias, *options = arguments
+    split, axes = Split(arguments, (x, rows(x))), rows(target, whole=0)
+    own = split.local(x, rows(x)), split.local(weight), split.local(target, axes), split.local(bias)
+    *results, moments, early = op(*own, *options)
+    whole = [split.whole(result, axes, target.shape) for result in results]
+    return *whole, split.whole(moments, [*axes, None], (*target.shape, 2)), early
+
+
 def _statistics_options(options: Options) -> tuple[float | None, bool]:
     return options.softcap, options.label_smoothing > 0
 

@@ -24,6 +24,10 @@ _LEAST_SPLIT_CLASSES = 1024
 # Where x's gradient is this small a share of the peak, the last chunks are as large as the first.
 _NEGLIGIBLE_SHARE = 0.02
 
+_FROZEN_TOKEN_BYTES, _FROZEN_CHUNK_BYTES = 64 << 10, 256 << 20
+# With fewer rows, a chunk's GEMMs are bound by reading the weight.
+_LEAST_FROZEN_ROWS, _FROZEN_UNIT = 256, 128
+
 FUSED_DTYPE = torch.bfloat16
 """fp16 has too little range."""
 FUSED_BLOCK = 1024
@@ -111,6 +115,18 @@ def chunks(rows: int, hidden: int, classes: int, itemsize: int, weight_grad: boo
         sizes.append(min(rows, ceil_div(rows, left * _CHUNK_UNIT) * _CHUNK_UNIT))
         rows -= sizes[-1]
     return Chunks(sizes, wide_rows)
+
+
+def frozen_chunks(rows: int, classes: int, itemsize: int) -> Chunks:
+    """For `linear_logprobs` without the weight's gradient, where chunks cost no extra rounding."""
+    most = min(rows * _FROZEN_TOKEN_BYTES, _FROZEN_CHUNK_BYTES) // (classes * itemsize)
+    most = max(_LEAST_FROZEN_ROWS, most // _FROZEN_UNIT * _FROZEN_UNIT)
+    return Chunks([min(most, rows - first) for first in range(0, rows, most)], 0)
+
+
+def logprobs(classes: int, vector: int, gradient: bool) -> tuple[int, int]:
+    """Return the warps and stages. For a gradient, the rows in work have to fit in L2."""
+    return _tile(classes, vector, 32 if gradient else 8, 2).warps, 3
 
 
 def is_fused(rows: int, hidden: int, classes: int, dtype: torch.dtype) -> bool:

@@ -61,7 +61,7 @@ def projection(
     device: Device, x: Tensor, gate_weight: Tensor, up_weight: Tensor, name: str, keep: bool
 ) -> Fill | None:
     """Takes x, the two weights, the hidden values, and the two projections if it keeps them."""
-    if not (strides := _operand_strides(x, gate_weight, up_weight)):
+    if not (strides := operand_strides(x, gate_weight, up_weight)):
         return None
     x_stride, gate_stride, up_stride = strides
     width, k = gate_weight.shape
@@ -87,7 +87,7 @@ def projection(
 
 def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
     """Takes the dense hidden values, the weight and the output."""
-    if not (strides := _operand_strides(hidden, weight)):
+    if not (strides := operand_strides(hidden, weight)):
         return None
     width, k = weight.shape
     if layout.row_count(hidden) > tiles.DECODE_DOWN_ROWS:
@@ -102,7 +102,7 @@ def down(device: Device, hidden: Tensor, weight: Tensor) -> Fill | None:
 
 def projection_backward(device: Device, grad: Tensor, weight: Tensor, name: str) -> Fill | None:
     """Takes the output's gradient, the down weight, the two projections and their gradients."""
-    if layout.row_count(grad) <= tiles.DECODE_ROWS or not _operand_strides(grad, weight):
+    if layout.row_count(grad) <= tiles.DECODE_ROWS or not operand_strides(grad, weight):
         return None
     own = specialized(device, __package__)
     return own.projection_backward(device, grad, weight, name) if own else None
@@ -112,13 +112,13 @@ def input_gradient(
     device: Device, grad_gate: Tensor, gate_weight: Tensor, up_weight: Tensor
 ) -> Fill | None:
     """Takes the gradients of the two projections, their weights and the dense output."""
-    if len(grad_gate) <= tiles.DECODE_ROWS or not _operand_strides(gate_weight, up_weight):
+    if len(grad_gate) <= tiles.DECODE_ROWS or not operand_strides(gate_weight, up_weight):
         return None
     own = specialized(device, __package__)
     return own.input_gradient(device, grad_gate, gate_weight, up_weight) if own else None
 
 
-def _operand_strides(*operands: Tensor) -> list[int] | None:
+def operand_strides(*operands: Tensor) -> list[int] | None:
     """Return the row strides, if the fused kernels can read these operands 16 bytes at a time."""
     strides = [layout.row_stride(operand) or 0 for operand in operands]
     readable = all(

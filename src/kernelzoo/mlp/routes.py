@@ -5,7 +5,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from math import gcd
 
 import torch
 from torch import Tensor
@@ -89,14 +88,14 @@ def _steps(
     def project(
         x: Tensor, gate_weight: Tensor, up_weight: Tensor, hidden: Tensor, *kept: Tensor
     ) -> None:
-        if fused and _aligned(x, gate_weight, up_weight):
+        if fused and layout.aligned(x, gate_weight, up_weight):
             fused(x, gate_weight, up_weight, hidden, *kept)
         else:
             x, (gate, up) = as_matrix(x), kept or (hidden, None)
             activate(gemm(x, gate_weight.T, gate), gemm(x, up_weight.T, up), hidden)
 
     def project_down(hidden: Tensor, down_weight: Tensor, out: Tensor) -> None:
-        if fused_down and _aligned(down_weight):
+        if fused_down and layout.aligned(down_weight):
             fused_down(hidden, down_weight, out)
         else:
             gemm(hidden, down_weight.T, as_matrix(out))
@@ -118,7 +117,7 @@ def projected_gradient(
         result = projected if overwrite else torch.empty_like(projected)
         halves = _halves(projected)
         results = halves if overwrite else _halves(result)
-        if fused and _aligned(grad, down_weight, projected):
+        if fused and layout.aligned(grad, down_weight, projected):
             fused(grad, down_weight, *halves, *results)
         else:
             differentiate(gemm(as_matrix(grad), down_weight), *halves, *results)
@@ -136,7 +135,7 @@ def input_gradient(
 
     def run(grad_projected: Tensor, gate_weight: Tensor, up_weight: Tensor, out: Tensor) -> None:
         grad_gate, grad_up = _halves(grad_projected)
-        if fused and _aligned(grad_projected, gate_weight, up_weight):
+        if fused and layout.aligned(grad_projected, gate_weight, up_weight):
             fused(grad_gate, grad_up, gate_weight, up_weight, out)
             return
         total = gemm(grad_gate, gate_weight, as_matrix(out))
@@ -154,10 +153,6 @@ def weight_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
 
 def _halves(projected: Tensor) -> tuple[Tensor, ...]:
     return projected.tensor_split(2, 1)
-
-
-def _aligned(*tensors: Tensor) -> bool:
-    return gcd(16, *map(Tensor.data_ptr, tensors)) == 16
 
 
 def _example(like: Tensor, *shape: int) -> Tensor:

@@ -59,11 +59,14 @@ class _NormedProjections(torch.autograd.Function):
                 total = gemm(grad, matrices[place])
             else:
                 add_gemm(total, grad, matrices[place])
-        total = torch.zeros_like(x) if total is None else total.view(x.shape)
-        if ctx.group is not None:
-            torch.distributed.all_reduce(total, group=ctx.group)
-        if grad_normed is not None:
-            total += grad_normed
+        if total is None:
+            total = torch.zeros_like(x) if grad_normed is None else grad_normed
+        else:
+            total = total.view(x.shape)
+            if ctx.group is not None:
+                torch.distributed.all_reduce(total, group=ctx.group)
+            if grad_normed is not None:
+                total += grad_normed
         tensors = (total, x, weight, *([] if grad_residual is None else [grad_residual]))
         return *backward_plans.run(tensors, *ctx.options, for_weight), None, *of_linears
 

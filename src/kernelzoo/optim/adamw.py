@@ -1,6 +1,6 @@
 """The AdamW optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ class AdamW(torch.optim.AdamW):
             capturable=capturable,
             fused=True,
         )
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[Hashable, Plan] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for group in state["param_groups"]:
@@ -79,27 +79,35 @@ class AdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def _step(self) -> None:
+        ready = [
+            self._prepared(index, index, params)
+            for index, group in enumerate(self.param_groups)
+            if (params := [param for param in group["params"] if param.grad is not None])
+        ]
+        for update in ready:  # Only now, when no group can raise any more.
+            update()
+
+    def _prepared(self, key: Hashable, index: int, params: list[Any]) -> Callable[[], None]:
+        """Check some parameters of a group, and return their update. Its plan is kept by `key`."""
+        group = self.param_groups[index]
         scaling = [local(getattr(self, name, None)) for name in ("grad_scale", "found_inf")]
-        ready = []
-        for index, group in enumerate(self.param_groups):
-            params = [param for param in group["params"] if param.grad is not None]
-            if not params:
-                continue
-            grads, states = [p.grad for p in params], [self.state[p] for p in params]
-            settings = _settings(index, group, *scaling)
-            work = Work(params, grads, states, group["amsgrad"], group["maximize"], settings)
-            plan, own = self._plans.get(index), _local_work(work)
-            if plan is None or not plan.fits(own):
-                for param, grad, state in zip(params, grads, states, strict=True):
-                    name = f"a parameter of group {index} with shape {list(param.shape)}"
-                    _check(name, param, grad)
-                    _prepare(name, param, state, work.amsgrad)
-                own = _local_work(work)
-                plan = self._plans[index] = Plan(own)
-            ready.append((plan, own, params))
-        for plan, work, params in ready:  # Only now, when no group can raise any more.
-            plan.run(work)
+        grads, states = [p.grad for p in params], [self.state[p] for p in params]
+        settings = _settings(index, group, *scaling)
+        work = Work(params, grads, states, group["amsgrad"], group["maximize"], settings)
+        plan, own = self._plans.get(key), _local_work(work)
+        if plan is None or not plan.fits(own):
+            for param, grad, state in zip(params, grads, states, strict=True):
+                name = f"a parameter of group {index} with shape {list(param.shape)}"
+                _check(name, param, grad)
+                _prepare(name, param, state, work.amsgrad)
+            own = _local_work(work)
+            plan = self._plans[key] = Plan(own)
+
+        def update() -> None:
+            plan.run(own)
             mark_written(tuple(params))
+
+        return update
 
 
 def _placed_like(param: Any, tensor: Any) -> Any:

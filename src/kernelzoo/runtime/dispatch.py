@@ -22,6 +22,11 @@ _jit_tracing = torch._C._is_tracing
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 _modules = torch.nn.modules.module
 
+after_backward: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
+"""From inside a backward pass, have a function called when that pass has ended."""
+
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 

@@ -67,6 +67,11 @@ def alignment(*steps: int) -> int:
     return math.gcd(16, *steps)
 
 
+def aligned(*tensors: torch.Tensor) -> bool:
+    """Whether each starts on a multiple of 16 bytes."""
+    return math.gcd(16, *map(torch.Tensor.data_ptr, tensors)) == 16
+
+
 def span_bytes(tensor: torch.Tensor) -> int:
     """Return the distance from a tensor's first byte to just past its last."""
     if tensor.numel() == 0:

@@ -7,7 +7,7 @@ from ..activations import gated, gated_gradients, widen
 
 
 @jit
-def _activate(
+def activate(
     parts, buffers, state, ACTIVATION: gl.constexpr, place, OUTPUT: gl.constexpr, TILE: gl.constexpr
 ):
     """Store some columns of the hidden values (OUTPUT 0), or of the gate or the up projection."""
@@ -36,7 +36,7 @@ def gated_projection_fwd_tma(
 ):
     """Both projections, as one GEMM of twice the width, and the activation."""
     KERNEL: gl.constexpr = "gated_projection_fwd_tma"
-    run_tiles(KERNEL, rows, K, ACTIVATION, stateless, _activate, TILE, PDL)
+    run_tiles(KERNEL, rows, K, ACTIVATION, stateless, activate, TILE, PDL)
 
 
 @jit(do_not_specialize=["rows"])
@@ -66,7 +66,7 @@ def input_gradient_tma(
 
 
 @jit
-def _differentiate(
+def differentiate(
     parts, buffers, state, ACTIVATION: gl.constexpr, place, PIECE: gl.constexpr, TILE: gl.constexpr
 ):
     """Turn some columns of the projections into their gradients."""
@@ -94,4 +94,4 @@ def gated_projection_bwd_tma(
 ):
     """The gradient of the hidden values, which is never stored, and from it the projections'."""
     KERNEL: gl.constexpr = "gated_projection_bwd_tma"
-    run_tiles(KERNEL, rows, K, ACTIVATION, stateless, _differentiate, TILE, PDL)
+    run_tiles(KERNEL, rows, K, ACTIVATION, stateless, differentiate, TILE, PDL)

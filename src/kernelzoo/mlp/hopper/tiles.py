@@ -13,7 +13,7 @@ _LEAST_FILL = 0.94
 
 def projection(device: Device, rows: int, k: int, width: int, keep: bool) -> Tile | None:
     full, half = Tile(128, 32, stages=4, slots=4), Tile(64, 64, stages=6, slots=2)
-    tile, waves = _quickest(device, rows, width, {full: 1, half: 0.52})
+    tile, waves = quickest(device, rows, width, {full: 1, half: 0.52})
     # A fit to timings. Its unit is the time of one wave of full tiles with K = 1. cuBLAS wastes no
     # part of a wave. It pays for fetching the weights, as if for 64 more rows; for storing and
     # rereading both projections; and for two more launches.
@@ -47,7 +47,7 @@ def projection_backward(device: Device, rows: int, k: int, width: int) -> Tile |
     costs = {Tile(128, 32, stages=5, slots=4): 0.55, Tile(192, 32, stages=4, slots=4): 0.76}
     if k > 1536:  # With fewer K steps, the two slots that it has room for hold it up.
         costs[Tile(256, 32, stages=4, slots=2)] = 1
-    return _quickest(device, rows, width, costs)[0]
+    return quickest(device, rows, width, costs)[0]
 
 
 def _fills_its_waves(device: Device, tile: Tile, rows: int, width: int) -> bool:
@@ -55,9 +55,7 @@ def _fills_its_waves(device: Device, tile: Tile, rows: int, width: int) -> bool:
     return rows * width >= _LEAST_FILL * room
 
 
-def _quickest(
-    device: Device, rows: int, width: int, costs: dict[Tile, float]
-) -> tuple[Tile, float]:
+def quickest(device: Device, rows: int, width: int, costs: dict[Tile, float]) -> tuple[Tile, float]:
     """From the time of a wave of each tile, to the quickest tile and the time of all its waves."""
     times = {tile: cost * tile.waves(device, rows, width) for tile, cost in costs.items()}
     return min(times.items(), key=lambda pair: pair[1])

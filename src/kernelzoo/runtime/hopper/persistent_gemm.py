@@ -13,6 +13,8 @@ hundred cycles, so each consumer has a mover: a thread that stores its slots, an
 TILE is a `pipeline_launch.Tile`.
 """
 
+from typing import Any
+
 from ..gluon import constexpr_function, gl, jit
 from ..pdl import gdc_wait
 from ..rows import grouped_order
@@ -43,6 +45,13 @@ _BOX = gl.constexpr(64)
 @constexpr_function
 def _dtype(element: str) -> object:
     return gl.bfloat16 if element == "bf16" else gl.float16
+
+
+@constexpr_function
+def _later_steps(tile: Any, term: int | None) -> int:
+    """The K steps of one term after the first, or of all those."""
+    steps: list[int] = [-(-k // _BOX.value) for k in tile.later_ks]
+    return sum(steps) if term is None else steps[term - 1]
 
 
 @jit
@@ -97,7 +106,7 @@ def _produce(pipeline, rows, k, KERNEL: gl.constexpr, TILE: gl.constexpr):
         upper, column = _corner(tile, rows, TILE, 0)
         lower = _corner(tile, rows, TILE, 1)[0]
         for term in gl.static_range(TERMS):
-            for step in range(gl.cdiv(k, _BOX)):
+            for step in range(_later_steps(TILE, term) if term else gl.cdiv(k, _BOX)):
                 stage = acquire(pipeline, position, TILE)
                 if has_turn(step, TILE):
                     for box in gl.static_range(TILE.weights * BOXES):
@@ -216,7 +225,7 @@ def _consume(
     gdc_wait(PDL)
     # ptxas serialises all the GEMMs if the first loop might not run, or if the wait after it
     # stands at the top of the next loop.
-    all_steps = gl.maximum(TILE.terms * gl.cdiv(k, _BOX), 1)
+    all_steps = gl.maximum(gl.cdiv(k, _BOX) + _later_steps(TILE, None), 1)
     position, slot, phase = (gl.to_tensor(0), gl.to_tensor(0)), 0, 0
     acc = new_accumulators(TILE.weights * TILE.columns, TILE.part, 16)
     acc, position = mma(acc, pipeline, position, 0, all_steps, TILE, WARPGROUP)

@@ -74,6 +74,8 @@ class Tile:
     """Whether x is [K, rows]."""
     in_place: bool = False
     """Whether an output may also be an input of the epilogue, so that no row may be done twice."""
+    later_ks: tuple[int, ...] = ()
+    """The K of each term after the first."""
     element: str = ""
     width: int = 0
     sources: int = 0
@@ -138,6 +140,7 @@ def gemm_launch(
     tile = replace(
         tile, element=_ELEMENTS[x.dtype], width=width, sources=len(sources), results=len(results)
     )
+    tile = replace(tile, later_ks=tuple(own.shape[-1] for own in operands[1 : tile.terms]))
     matrices = [
         matrix(x.dtype, (row_count(own), own.shape[-1]), dense_row_stride(own), (_BOX, _BOX))
         for own in operands

@@ -1,0 +1,1 @@
+"""Linear layers and gated MLPs with low-rank adapters (LoRA), forward and backward."""

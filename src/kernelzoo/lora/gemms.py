@@ -1,0 +1,83 @@
+"""Plans for sums of GEMMs, whose last term is low-rank. Each takes examples of its operands.
+
+On sm_90 a sum is one kernel, and each term adds K steps. Elsewhere cuBLAS adds the terms in turn.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..mlp import routes as mlp_routes
+from ..mlp.launch import operand_strides
+from ..runtime.architectures import specialized
+from ..runtime.blas import as_matrix, compact, gemm
+from ..runtime.device import Device
+from ..runtime.layout import aligned
+
+Fill = Callable[..., None]
+Tensors = Sequence[Tensor]
+
+_LEAST_ROWS = 65
+
+
+def _own_kernels(device: Device | None, lefts: Tensors, rights: Tensors) -> Any:
+    fits = device and len(lefts[0]) >= _LEAST_ROWS and operand_strides(*lefts, *rights)
+    return specialized(device, __package__) if device and fits else None
+
+
+def _by_blas(lefts: Tensors, rights: Tensors, out: Tensor, transposed: bool) -> Tensor:
+    """The smallest term goes first, so that the largest is rounded only once."""
+    total = as_matrix(out)
+    for count, (left, right) in enumerate(zip(lefts[::-1], rights[::-1], strict=True)):
+        left, right = as_matrix(left), right if transposed else right.T
+        if count == 0:
+            gemm(left, right, total)
+        elif out.dtype == torch.float32:  # One long sum would double the error that fp32 can show.
+            total.add_(gemm(left, right))
+        else:
+            total.addmm_(compact(left), compact(right))
+    return total
+
+
+def summed(device: Device | None, lefts: Tensors, rights: Tensors, transposed: bool) -> Fill:
+    """Takes the lefts, the rights and a dense output. `transposed` rights are [K, columns]."""
+    own = _own_kernels(device, lefts, rights)
+    fused = own and own.summed(device, lefts, rights, transposed)
+
+    def run(lefts: Tensors, rights: Tensors, out: Tensor) -> None:
+        if fused and aligned(*lefts, *rights):
+            fused(*lefts, *rights, out)
+        else:
+            _by_blas(lefts, rights, out, transposed)
+
+    return run
+
+
+def gated(device: Device | None, lefts: Tensors, rights: Tensors, half: Tensor, name: str) -> Fill:
+    """Takes the lefts, their gate and up matrices in pairs, the hidden values, and gate and up.
+
+    Those two are laid out like `half`.
+    """
+    own = _own_kernels(device, lefts, rights)
+    fused = own and own.gated(device, lefts, rights, name)
+    activate = mlp_routes.activation(device, half, half, name)
+
+    def run(lefts: Tensors, rights: Tensors, hidden: Tensor, gate: Tensor, up: Tensor) -> None:
+        if fused and aligned(*lefts, *rights):
+            fused(*lefts, *rights, hidden, gate, up)
+        else:
+            _by_blas(lefts, rights[::2], gate, False)
+            activate(gate, _by_blas(lefts, rights[1::2], up, False), hidden)
+
+    return run
+
+
+def gated_backward(
+    device: Device | None, lefts: Tensors, rights: Tensors, name: str
+) -> Fill | None:
+    """Takes the aligned lefts and rights, then gate and up, and then their gradients."""
+    own = _own_kernels(device, lefts, rights)
+    fill: Fill | None = own and own.gated_backward(device, lefts, rights, name)
+    return fill

@@ -1,0 +1,199 @@
+"""Layers with adapters as one step of autograd, in eager mode and under `torch.compile`.
+
+The input and the weights are plain tensors of one dtype, with at least one row. Adapters may have
+any float dtype. They are multiplied in the weights', as under autocast.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..norm.ops import forward_plans
+from ..runtime import checks
+from ..runtime.dispatch import NAMESPACE, eager_apply
+from ..runtime.op_routes import take_saved
+from ..runtime.plans import Planned
+from . import blocks, dropout
+from .records import Layer
+
+
+class Normed(NamedTuple):
+    """How an input was computed. The backward pass does that again, so the input is not kept."""
+
+    x: Tensor
+    weight: Tensor
+    eps: float
+    offset: float
+
+
+def lora_block(
+    x: Tensor, layers: Sequence[Layer], activation: str | None = None, source: Normed | None = None
+) -> tuple[Tensor, ...]:
+    """Return the outputs of up to three layers, or with an `activation` that of their gated MLP."""
+    weights, _, _, _, scales, dropouts = zip(*layers, strict=True)
+    parameters = [tensor for layer in layers for tensor in layer[:4]]
+    keys = None
+    if any(dropouts):
+        width = max([weight.shape[1] for weight in weights])
+        keys = dropout.draw_keys(len(layers), width, prod(x.shape[:-1]), x.device)
+    results: tuple[Tensor, ...]
+    if is_compiling():
+        results = _Traced.apply(x, keys, (activation, scales, dropouts), *parameters)  # type: ignore[no-untyped-call]
+    else:
+        results = _apply(x, (keys, source, activation, scales, dropouts), *parameters)
+    return results
+
+
+def _check(width: int, layers: Sequence[Layer], activation: str | None) -> None:
+    like = layers[0].weight
+    for place, (weight, bias, a, b, _, _) in enumerate(layers):
+        given = {"weight": weight, "bias": bias, "lora_A": a, "lora_B": b}
+        checks.float_tensors(first=like, **{n: t for n, t in given.items() if t is not None})
+        checks.dtype("weight", weight, like.dtype, "like the first layer's")
+        k = len(like) if activation and place == 2 else width
+        rows = len(like) if activation and place == 1 else len(weight)
+        checks.shape("weight", weight, (rows, k), "ending like its input")
+        if a is not None and b is not None:
+            checks.shape("lora_A", a, (len(a), k), "ending like its input")
+            checks.shape("lora_B", b, (rows, len(a)), "the layer's width and the rank")
+
+
+@Planned
+def _plans(
+    tensors: tuple[Tensor, ...], absent: tuple[bool, ...], shape: Sequence[int], *settings: Any
+) -> Callable[..., Any]:
+    activation, scales, dropouts = settings
+    given = iter(tensors)
+    flat: list[Any] = [None if missing else next(given) for missing in absent]
+    pairs = enumerate(zip(scales, dropouts, strict=True))
+    layers = [Layer._make((*flat[4 * place : 4 * place + 4], *pair)) for place, pair in pairs]
+    _check(shape[-1], layers, activation)
+    leading = tuple(shape[:-1])
+    block = (
+        blocks.Mlp(leading, layers, activation) if activation else blocks.Linears(leading, layers)
+    )
+    return lambda *tensors: block
+
+
+def _block(shape: Sequence[int], parameters: Sequence[Any], *settings: Any) -> Any:
+    tensors = tuple([tensor for tensor in parameters if tensor is not None])
+    return _plans.run(tensors, tuple([tensor is None for tensor in parameters]), shape, *settings)
+
+
+class LoraBlock(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, others: Any, *parameters: Any) -> tuple[Tensor, ...]:
+        keys, source, activation, scales, dropouts = others
+        block = _block(x.shape, parameters, activation, scales, dropouts)
+        x = x.contiguous()
+        outputs, kept = block.forward(x, parameters, keys)
+        inputs: Any = x, None
+        if not any(ctx.needs_input_grad[2 : 10 if activation else None]):
+            inputs = None, None
+        elif source:
+            inputs = source[:2]
+        ctx.save_for_backward(*inputs, keys, *parameters, *kept)
+        ctx.plan, ctx.owns_outputs = (block, len(parameters), source and source[2:]), True
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "kernelzoo's LoRA layers have no second derivative; unpatch the model for "
+                "create_graph=True"
+            )
+        (x, norm_weight, keys, *tensors), overwrite = take_saved(ctx, grads[0])
+        block, count, norm_settings = ctx.plan
+        if norm_weight is not None:
+            x = forward_plans.run((x, norm_weight), *norm_settings)[0]
+        for_x, _, *wanted = ctx.needs_input_grad
+        grad_x, *found = block.backward(
+            [grad.contiguous() for grad in grads],
+            x,
+            tensors[:count],
+            tensors[count:],
+            keys,
+            (for_x, *wanted),
+            overwrite,
+        )
+        return grad_x, None, *found
+
+
+_apply = eager_apply(LoraBlock)
+
+# The custom ops below are called only from compiled graphs. Without `torch.library.custom_op`'s
+# wrappers, each call takes less host time.
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_SETTINGS = "str? activation, float[] scales, float[] dropouts"
+
+
+def _custom_op(schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    def define(run: Callable[..., Any]) -> Any:
+        name = _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    return define
+
+
+def _fake_forward(x: Tensor, parameters: list[Any], keys: Any, activation: Any, *_: Any) -> Any:
+    weights, rows = parameters[::4], prod(x.shape[:-1])
+    ranks = [0 if a is None else blocks.padded(a.shape[0]) for a in parameters[2::4]]
+    kept = [sum(ranks[:2]), ranks[2], 2 * weights[0].shape[0]] if activation else [sum(ranks)]
+    shapes = [(*x.shape[:-1], weight.shape[0]) for weight in weights[2 if activation else 0 :]]
+    return [x.new_empty(shape) for shape in (*shapes, *[(rows, width) for width in kept])]
+
+
+@_custom_op(
+    f"lora_block(Tensor x, Tensor?[] parameters, Tensor? keys, {_SETTINGS}) -> Tensor[]",
+    _fake_forward,
+)
+def _forward(x: Tensor, parameters: list[Any], keys: Any, *settings: Any) -> list[Tensor]:
+    """Return the outputs, and then what is kept."""
+    block = _block(x.shape, parameters, settings[0], *map(tuple, settings[1:]))
+    outputs, kept = block.forward(x.contiguous(), parameters, keys)
+    return [*outputs, *[x.new_empty((prod(x.shape[:-1]), 0)) if t is None else t for t in kept]]
+
+
+def _fake_backward(grads: Any, x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
+    pairs = zip((x, *parameters), others[2], strict=True)
+    return [tensor.new_empty(tensor.shape) for tensor, wanted in pairs if wanted]
+
+
+@_custom_op(
+    "lora_block_backward(Tensor[] grads, Tensor x, Tensor?[] parameters, Tensor[] kept,"
+    f" Tensor? keys, bool[] wanted, {_SETTINGS}) -> Tensor[]",
+    _fake_backward,
+)
+def _backward(grads: list[Tensor], x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
+    """Return the wanted gradients."""
+    kept, keys, wanted, activation, scales, dropouts = others
+    block = _block(x.shape, parameters, activation, tuple(scales), tuple(dropouts))
+    grads = [grad.contiguous() for grad in grads]
+    found = block.backward(grads, x.contiguous(), parameters, kept, keys, wanted, False)
+    return [grad for grad, asked in zip(found, wanted, strict=True) if asked]
+
+
+class _Traced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Any, settings: Any, *parameters: Any) -> Any:
+        results = _forward(x, list(parameters), keys, *settings)
+        count = 1 if settings[0] else len(parameters) // 4
+        ctx.save_for_backward(x, keys, *parameters, *results[count:])
+        ctx.settings = settings
+        ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *parameters)]
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (x, keys, *tensors), count = ctx.saved_tensors, len(ctx.wanted) - 1
+        parameters, kept = tensors[:count], tensors[count:]
+        found = iter(_backward(list(grads), x, parameters, kept, keys, ctx.wanted, *ctx.settings))
+        grad_x, *others = [next(found) if wanted else None for wanted in ctx.wanted]
+        return grad_x, None, None, *others

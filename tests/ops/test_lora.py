@@ -1,0 +1,250 @@
+"""Layers with adapters, against the same formula in fp64."""
+
+import pytest
+import torch
+from torch.nn.functional import gelu, linear, silu
+
+from kernelzoo.lora.ops import Normed, lora_block
+from kernelzoo.lora.records import Layer
+from kernelzoo.norm.ops import rms_norm
+
+from . import offline_gpu
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu}
+
+
+def make_layers(device, dtype, shapes, ranks, dropout=0.0, bias=False, wide=torch.float32):
+    torch.manual_seed(0)
+
+    def draw(*shape, dtype):
+        return (torch.randn(shape, device=device) / shape[-1] ** 0.5).to(dtype)
+
+    layers = []
+    for place, ((rows, k), rank) in enumerate(zip(shapes, ranks, strict=True)):
+        base = draw(rows, k, dtype=dtype), draw(rows, dtype=dtype) if bias else None
+        if rank:
+            a, b = (draw(*s, dtype=wide).requires_grad_() for s in ((rank, k), (rows, rank)))
+            layers.append(Layer(*base, a, b, 0.5 + place, dropout))
+        else:
+            layers.append(Layer(*base))
+    return layers
+
+
+def masks_of(x, layers):
+    """With an identity for an adapter, the op returns its own masks. They depend on the seed."""
+    if not any(layer.dropout for layer in layers):
+        return [1] * len(layers)
+    width = max(layer.weight.shape[1] for layer in layers)
+    eye, ones = torch.eye(width, device=x.device), x.new_ones((*x.shape[:-1], width)).float()
+    torch.manual_seed(1)
+    masks = lora_block(ones, [Layer(eye * 0, None, eye, eye, 1, own.dropout) for own in layers])
+    return [mask[..., : own.weight.shape[1]] for mask, own in zip(masks, layers, strict=True)]
+
+
+def formula(x, layers, activation, masks, dtype):
+    def apply(x, layer, mask):
+        y = linear(x, layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
+        if layer.a is None:
+            return y
+        low = linear((x * mask).to(dtype), layer.a.to(dtype))
+        return y + linear(low, layer.b.to(dtype)) * layer.scale
+
+    first = [
+        apply(x.to(dtype), *pair)
+        for pair in zip(layers[: 2 if activation else 3], masks, strict=False)
+    ]
+    if not activation:
+        return first
+    return [apply(ACTIVATIONS[activation](first[0]) * first[1], layers[2], masks[2])]
+
+
+def with_gradients(outputs, x, layers):
+    torch.manual_seed(2)
+    leaves = [
+        t for t in (x, *(t for own in layers for t in own[:4])) if getattr(t, "requires_grad", 0)
+    ]
+    grads = [torch.randn(y.shape, device=y.device).to(x.dtype).to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
+
+
+def check(x, layers, activation=None, block=lora_block):
+    masks = masks_of(x, layers)
+    torch.manual_seed(1)
+    ours = with_gradients(block(x, layers, activation), x, layers)
+    eager, exact = (
+        with_gradients(formula(x, layers, activation, masks, dtype), x, layers)
+        for dtype in (x.dtype, torch.float64)
+    )
+    for found, stock, truth in zip(ours, eager, exact, strict=True):
+        assert (found.shape, found.dtype) == (stock.shape, stock.dtype)
+        error, allowed = ((t.double() - truth).norm() for t in (found, stock))
+        assert error <= max(2 * allowed, torch.finfo(x.dtype).eps * truth.norm())
+    return ours
+
+
+def inputs(device, dtype, *shape):
+    return torch.randn(shape, device=device).to(dtype).requires_grad_()
+
+
+def mlp_shapes(hidden, width):
+    return [(width, hidden), (width, hidden), (hidden, width)]
+
+
+RANKS = [(8, 8, 8), (3, 0, 70), (0, 16, 0), (0, 0, 4), (0, 0, 0)]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("ranks", RANKS, ids=str)
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_any_ranks_on_any_layers(backend, dtype, activation, ranks, dropout):
+    shapes = mlp_shapes(40, 72) if activation else [(72, 40), (21, 40), (24, 40)]
+    layers = make_layers(backend.device, dtype, shapes, ranks, dropout, bias=not activation)
+    check(inputs(backend.device, dtype, 2, 9, 40), layers, activation)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+def test_strided_operands_and_split_k(backend, activation):
+    shapes = mlp_shapes(300, 33) if activation else [(33, 300)]
+    layers = make_layers(backend.device, torch.float16, shapes, [5] * len(shapes), wide=torch.half)
+    layers = [Layer(*(t if t is None else t.mT.contiguous().mT for t in own[:4])) for own in layers]
+    check(inputs(backend.device, torch.float16, 300, 131).T, layers, activation)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("trained", ["x", "weight", "bias", "a", "b"])
+def test_any_one_kind_of_tensor_may_train(backend, activation, trained):
+    if activation and trained == "bias":
+        pytest.skip("the MLP takes no biases")
+    shapes = mlp_shapes(16, 24) if activation else [(24, 16)] * 3
+    layers = make_layers(backend.device, torch.float16, shapes, (2, 2, 2), bias=not activation)
+    for layer in layers:
+        for name, tensor in zip(layer._fields, layer[:4], strict=False):
+            if tensor is not None:
+                tensor.requires_grad_(name == trained)
+    x = inputs(backend.device, torch.float16, 7, 16).requires_grad_(trained == "x")
+    check(x, layers, activation)
+
+
+def test_dropout_masks_are_independent_and_keep_their_share():
+    layers = make_layers("cpu", torch.float32, [(1, 256)] * 3, (1, 1, 1), dropout=0.3)
+    masks = torch.stack(masks_of(torch.ones(512, 256), layers))
+    assert masks.unique().tolist() == pytest.approx([0, 1 / 0.7])
+    noise = masks - 1
+    # Each of these is a mean of over 130,000 products of variance 0.18: 0.006 is five sigmas.
+    squares = noise[:, ::2, ::2] * noise[:, 1::2, ::2] * noise[:, ::2, 1::2] * noise[:, 1::2, 1::2]
+    products = noise[0] * noise[1], noise[:, 1:] * noise[:, :-1], noise[..., 1:] * noise[..., :-1]
+    assert max(t.mean().abs() for t in (noise, squares, *products)) < 0.006
+    assert noise.mean(1).abs().max() < 0.16 and noise.mean(2).abs().max() < 0.23
+
+
+def kept_bytes(function):
+    sizes = {}
+
+    def pack(tensor):
+        sizes[tensor.data_ptr()] = tensor.nbytes if len(tensor) == 100 else 0
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        function()
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "columns"), [((4, 4, 4), 16 + 48 + 48), ((0, 0, 4), 48 + 16), ((0, 0, 0), 48)]
+)
+def test_keeps_no_hidden_values_and_no_input_of_frozen_layers(ranks, columns):
+    layers = make_layers("cpu", torch.float32, mlp_shapes(16, 24), ranks)
+    x = inputs("cpu", torch.float32, 100, 16)
+    assert kept_bytes(lambda: lora_block(x, layers, "silu")) == 100 * 4 * columns
+
+
+def test_normed_input_is_computed_again_and_a_kept_graph_serves_twice(backend):
+    layers = make_layers(backend.device, torch.float16, mlp_shapes(16, 24), (4, 4, 4))
+    x, weight = (inputs(backend.device, torch.float16, *shape) for shape in ((100, 16), (16,)))
+    normed, leaves = rms_norm(x, weight), [x, *(t for own in layers for t in own[2:4])]
+    first, second = (
+        lora_block(normed, layers, "silu", source)[0].sum()
+        for source in (None, Normed(x, weight, 1e-6, 0.0))
+    )
+    grads = [torch.autograd.grad(y, leaves, retain_graph=True) for y in (first, second, second)]
+    torch.testing.assert_close(grads[1:], grads[:1] * 2, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(first, x, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("field", "name"), [("weight", "weight"), ("a", "lora_A"), ("b", "lora_B")]
+)
+def test_a_wrong_shape_is_named(field, name):
+    (layer,) = make_layers("cpu", torch.float32, [(8, 8)], [2])
+    with pytest.raises(ValueError, match=f"{name} has shape"):
+        lora_block(torch.ones(3, 8), [layer._replace(**{field: getattr(layer, field)[:, 1:]})])
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_compiles_as_one_graph(backend, activation):
+    torch.compiler.reset()
+    shapes = mlp_shapes(16, 24) if activation else [(24, 16)] * 3
+    layers = make_layers(backend.device, torch.float16, shapes, (2, 0, 2), dropout=0.5)
+    compiled = torch.compile(lora_block, fullgraph=True, backend="aot_eager")
+    for rows in (7, 9):
+        check(inputs(backend.device, torch.float16, rows, 16), layers, activation, compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(
+    ("rows", "hidden", "width", "ranks", "dropout"),
+    [
+        (2048, 4096, 14336, (16, 16, 16), 0.0),
+        (512, 4096, 1024, (16, 16, 16), 0.05),
+        (1301, 576, 1536, (8, 0, 100), 0.0),
+        (65, 904, 200, (64, 64, 64), 0.0),
+        (4097, 1152, 6912, (0, 4, 0), 0.1),
+        (3, 2048, 512, (32, 32, 32), 0.0),
+    ],
+)
+def test_real_sizes_give_the_same_bits_each_time(
+    cuda, activation, rows, hidden, width, ranks, dropout
+):
+    shapes = mlp_shapes(hidden, width) if activation else [(hidden, hidden), *[(width, hidden)] * 2]
+    layers = make_layers("cuda", torch.bfloat16, shapes, ranks, dropout)
+    x = inputs("cuda", torch.bfloat16, rows, hidden)
+    first, second = (check(x, layers, activation) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_unaligned_weights_and_graph_capture(cuda):
+    layers = make_layers("cuda", torch.float16, mlp_shapes(256, 512), (16, 16, 16), 0.5)
+    x = inputs("cuda", torch.float16, 256, 256)
+    shifted = [
+        own._replace(
+            weight=torch.cat([own.weight[0, :1], own.weight.flatten()])[1:].view_as(own.weight)
+        )
+        for own in layers
+    ]
+    check(x, layers, "silu")
+    check(x, shifted, "silu")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
+        (y,) = lora_block(x, layers, "silu")
+    results = [graph.replay() or y.clone() for _ in range(2)]
+    assert torch.stack(results).isfinite().all() and not torch.equal(*results)
+
+
+def both_blocks(rows, hidden, width, dropout):
+    x = torch.empty(rows, hidden, dtype=torch.bfloat16, requires_grad=True)
+    for activation in (None, "silu"):
+        shapes = mlp_shapes(hidden, width) if activation else [(hidden, hidden)] * 3
+        layers = make_layers("cpu", torch.bfloat16, shapes, (16, 16, 16), dropout)
+        with_gradients(lora_block(x, layers, activation), x, layers)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("capability", "dropout"), [(90, 0.0), (80, 0.1)])
+def test_compiles_without_spills(capability, dropout):
+    rows = 2048 if capability == 90 else 16  # Elsewhere the CPU runs what cuBLAS would.
+    launches = offline_gpu.in_subprocess(capability, both_blocks, rows, 2048, 2048, dropout)
+    assert [own.name for own in launches if own.spilled_bytes or own.serialised] == []
+    names = {own.name for own in launches}
+    assert ("lora_linear_tma" in names, "lora_add_dropped" in names) == (not dropout, bool(dropout))
