@@ -349,14 +349,16 @@ def test_compiles_without_a_graph_break(device, family):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("change", ["checkpointing", "lora", "graph break", "dynamic"])
+@pytest.mark.parametrize(
+    "change", ["checkpointing", "lora", "lora checkpointing", "graph break", "dynamic"]
+)
 def test_compiles_with(device, change):
     torch.compiler.reset()
     models = pair(device, "granite", num_hidden_layers=1, logits_scaling=2.0)
     for model in models:
-        if change == "checkpointing":
+        if "checkpointing" in change:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        if change == "lora":
+        if "lora" in change:
             torch.manual_seed(2)
             config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
             peft.inject_adapter_in_model(config, model)

@@ -213,15 +213,11 @@ def test_a_4_bit_base_stays_right_and_is_reported(device, tmp_path):
     assert all("base layer that is a bitsandbytes Linear4bit" in t for t in report.limited.values())
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_compiles_as_one_graph_with_the_adapters_fused(device, checkpointing):
+def test_compiles_as_one_graph_with_the_adapters_fused(device):
     torch.compiler.reset()
     (stock, report), inputs = pair(device), batch(device)
-    if checkpointing:
-        report.model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in report.model.base_model.model.model.layers:
-        backend = "inductor" if device.type == "cuda" else "aot_eager"
-        layer.forward = torch.compile(layer.forward, fullgraph=True, backend=backend)
+        layer.compile(fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     assert_trains_alike(stock, report.model, inputs, use_cache=False)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         report.model(**inputs, use_cache=False)

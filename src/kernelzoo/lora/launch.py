@@ -42,10 +42,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Jobs:
-    job0: Job
-    job1: Job | None
-    job2: Job | None
+class Tiling:
     columns: int
     """Of the group's low-rank values."""
     ranks: int
@@ -53,6 +50,10 @@ class Jobs:
     rows: int
     block: int
     stages: int
+
+
+def _slots(name: str, values: Sequence[object], spare: object = None) -> dict[str, Any]:
+    return {f"{name}{i}": values[i] if i < len(values) else spare for i in range(_SLOTS)}
 
 
 class Steps:
@@ -67,8 +68,8 @@ class Steps:
         self.gradients = self._gradients(activation)
         tile = tiles.ADD_DROPPED
         grid = ceil_div(group.rows, tile.rows), ceil_div(group.in_features, tile.block)
-        jobs = self._jobs(self._of_a, tile)
-        self.add_dropped = self._launch(kernels.lora_add_dropped, grid, tile, JOBS=jobs)
+        jobs = _slots("JOB", self._of_a) | {"TILE": self._tiling(self._of_a, tile)}
+        self.add_dropped = self._launch(kernels.lora_add_dropped, grid, tile, **jobs)
 
     def _job_of_a(self, adapter: Adapter) -> Job:
         group, (rank_stride, column_stride) = self._group, adapter.a.stride()
@@ -89,11 +90,10 @@ class Steps:
         column_stride, rank_stride = adapter.b.stride()
         return Job(width, self._group.grad_stride or width, *place, column_stride, rank_stride)
 
-    def _jobs(self, jobs: Sequence[Job], tile: tiles.Tile) -> Jobs:
+    def _tiling(self, jobs: Sequence[Job], tile: tiles.Tile) -> Tiling:
         most = max(job.columns for job in jobs)
-        slots: list[Any] = [*jobs, None, None]
-        sizes = self._group.columns, tiles.ranks(most), ceil_div(most, tiles.ranks(most))
-        return Jobs(slots[0], slots[1], slots[2], *sizes, tile.rows, tile.block, tile.stages)
+        ranks = tiles.ranks(most), ceil_div(most, tiles.ranks(most))
+        return Tiling(self._group.columns, *ranks, tile.rows, tile.block, tile.stages)
 
     def _launch(
         self, kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, **arguments: Any
@@ -106,27 +106,33 @@ class Steps:
 
     def _low_rank(self, products: list[Job], packs: list[Job]) -> Callable[..., Tensor]:
         """Return a function of the two kernels' pointers, up to the partial sums."""
-        group, jobs = self._group, self._jobs(products, tiles.SHRINK)
-        down, across = ceil_div(group.rows, jobs.rows), len(products) * jobs.rank_blocks
+        group, tiling = self._group, self._tiling(products, tiles.SHRINK)
+        down, across = ceil_div(group.rows, tiling.rows), len(products) * tiling.rank_blocks
         splits = tiles.splits(self._device, down * across, max(job.width for job in products))
-        shrink = self._launch(kernels.lora_shrink, (down, splits, across), tiles.SHRINK, JOBS=jobs)
-        packing = self._jobs(packs, tiles.PACK)
+        shrink = self._launch(
+            kernels.lora_shrink,
+            (down, splits, across),
+            tiles.SHRINK,
+            TILE=tiling,
+            **_slots("JOB", products),
+        )
+        packing = self._tiling(packs, tiles.PACK)
         programs = ceil_div(group.rows * group.columns, tiles.SUMS) + sum(
             ceil_div(job.width, packing.block) * ceil_div(job.columns, packing.ranks)
             for job in packs
         )
-        factors = [*(adapter.factor for adapter in group.adapters), 0.0, 0.0]
         firsts = [*(adapter.first for adapter in group.adapters), group.columns, group.columns]
         finish = self._launch(
             kernels.lora_operands,
             (programs,),
             tiles.PACK,
             splits=splits,
-            **{f"factor{slot}": factors[slot] for slot in range(_SLOTS)},
+            **_slots("factor", [float(adapter.factor) for adapter in group.adapters], 0.0),
             SECOND=firsts[1],
             THIRD=firsts[2],
             SUMS=tiles.SUMS,
-            JOBS=packing,
+            TILE=packing,
+            **_slots("JOB", packs),
         )
         new_partials = self._empty(splits, group.rows, group.columns, dtype=torch.float32)
         new_low = self._empty(group.rows, group.columns)
@@ -186,10 +192,12 @@ class Steps:
         ]
         of_b = [replace(job, column_stride=job.rank, rank_stride=1) for job in self._of_b]
         tile = tiles.GATED_GRADIENT if activation else tiles.GRADIENT
-        jobs = self._jobs(of_a, tile)
-        grid = sum(ceil_div(job.width, tile.block) for job in of_a + of_b), jobs.rank_blocks
+        tiling = self._tiling(of_a, tile)
+        grid = sum(ceil_div(job.width, tile.block) for job in of_a + of_b), tiling.rank_blocks
         kernel = kernels.lora_adapter_gradients
-        launch = self._launch(kernel, grid, tile, OF_A=jobs, OF_B=self._jobs(of_b, tile))
+        launch = self._launch(
+            kernel, grid, tile, TILE=tiling, **_slots("A", of_a), **_slots("B", of_b)
+        )
         new_a = [self._empty(*each.a.shape, dtype=each.a.dtype) for each in group.adapters]
         new_b = [self._empty(*each.b.shape, dtype=each.b.dtype) for each in group.adapters]
 
