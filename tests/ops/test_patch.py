@@ -442,12 +442,14 @@ def test_fine_tuning_follows_stock(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize(("dtype", "rtol"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
-def test_fine_tuning_follows_stock_at_smollm2s_sizes(cuda, dtype, rtol):
+def test_fine_tuning_follows_stock_at_smollm2s_sizes(cuda, dtype, rtol, lora):
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "head_dim": 64}
     sizes |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
     model = build(cuda.device, **sizes, initializer_range=0.02, tie_word_embeddings=True)
-    stock, ours = fine_tuning_losses(model.to(dtype), 24, 1024, lr=1e-4)
+    model = fine_tune.with_lora(model.to(dtype)) if lora else model.to(dtype)
+    stock, ours = fine_tuning_losses(model, 24, 1024, lr=1e-4)
     print(f"{stock[0]:.3f} to {stock[-1]:.3f}, largest difference {(ours - stock).abs().max():.1e}")
-    assert stock[-1] < 0.75 * stock[0]
+    assert stock[-1] < (0.95 if lora else 0.75) * stock[0]
     torch.testing.assert_close(ours, stock, rtol=rtol, atol=0)

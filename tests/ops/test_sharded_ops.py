@@ -124,6 +124,16 @@ def heads(mesh):
         assert_alike(head, tensors, placements, mesh, 3)
 
 
+def logprobs(mesh):
+    def op(x, weight, bias, target):
+        return kz.linear_logprobs(x, weight, target, bias=bias, temperature=0.7)
+
+    tensors = [normal(2, 5, 8), normal(37, 8), normal(37), labels(2, 5, below=37)]
+    for placements in ([None, Shard(0), Shard(0), None], [Shard(1), WHOLE, None, Shard(1)]):
+        for trained in (1, 3):
+            assert_alike(op, tensors, placements, mesh, trained)
+
+
 def no_logits_travel(mesh):
     x, target = spread(normal(10, 8), mesh, WHOLE).requires_grad_(), labels(10, below=999)
     weight, sizes = spread(normal(999, 8), mesh, Shard(0)).requires_grad_(), []
@@ -189,6 +199,7 @@ CHECKS = [
     rotary,
     losses,
     heads,
+    logprobs,
     no_logits_travel,
     two_mesh_dimensions,
     fp8_and_experts,

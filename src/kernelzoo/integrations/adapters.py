@@ -18,110 +18,126 @@ from ..runtime.dispatch import PLAIN_TYPES, is_eager, is_unhooked, may_autocast
 from ..runtime.recompute import remembered
 from .wrappers import held_parameters, linear_obstacle
 
-SOURCE = "_kernelzoo_source"
+_SOURCE = "_kernelzoo_source"
 """The attribute in which a norm's result keeps a `Normed`."""
-
 _PEFT = "peft.tuners.lora"
+_PEFT_LAYERS = f"{_PEFT}.layer"
 
 
 def is_adapted(linear: Any) -> bool:
     return type(linear).__module__.startswith(_PEFT)
 
 
-def _active(linear: Any) -> list[str]:
-    if linear.disable_adapters or linear.merged:
-        return []
-    known = linear._modules["lora_A"]._modules
-    return [name for name in linear.active_adapters if name in known]
+def _plain(linear: Any) -> dict[str, Any] | str:
+    """Return the parameters of an ordinary linear layer, or say how this one differs."""
+    if type(linear) is Linear and type((held := held_parameters(linear))["weight"]) in PLAIN_TYPES:
+        return held
+    if not hasattr(linear, "weight"):
+        return f"is a {type(linear).__name__}"
+    return linear_obstacle(linear, bias=True) or "is sharded or parametrized"
 
 
-def _plain_obstacle(linear: Any) -> str | None:
-    if type(linear) is not Linear or type(held_parameters(linear)["weight"]) not in PLAIN_TYPES:
-        return linear_obstacle(linear, bias=True) or "is sharded or parametrized"
-    return None if is_unhooked(linear) else "has hooks"
-
-
-def obstacle(linear: Any) -> str | None:
-    """Say why a linear layer, with or without adapters, has to be called as a module."""
-    if not is_adapted(linear):
-        return _plain_obstacle(linear)
+def read(linear: Any) -> Layer | str:
+    """Return what a linear layer computes, or say why it has to be called as a module."""
+    kind = type(linear)
+    if kind is Linear or not is_adapted(linear):
+        if isinstance(base := _plain(linear), str):
+            return base
+        return Layer(base["weight"], base["bias"]) if is_unhooked(linear) else "has hooks"
     children = linear._modules
-    if found := _plain_obstacle(children["base_layer"]):
-        return f"has a base layer that {found}"
-    if type(linear).forward.__module__ != f"{_PEFT}.layer" or type(linear).__name__ != "Linear":
-        return f"is a peft {type(linear).__name__} with a forward of its own"
-    if not is_unhooked(linear):
+    if isinstance(base := _plain(children["base_layer"]), str):
+        return f"has a base layer that {base}"
+    if kind.__name__ != "Linear" or kind.forward.__module__ != _PEFT_LAYERS:
+        return f"is a peft {kind.__name__} with a forward of its own"
+    if not is_unhooked(linear, children["base_layer"]):
         return "has hooks"
-    if linear.merged and linear.disable_adapters:
+    merged, disabled, found = linear.merged, linear.disable_adapters, []
+    if merged and disabled:
         return "has adapters to unmerge"
-    names = _active(linear)
-    for name in names:
-        if name in linear.lora_variant:
-            variant = type(linear.lora_variant[name]).__name__.removesuffix("LinearVariant")
-            return f"uses {'DoRA' if variant == 'Dora' else variant}"
-        a, b = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
-        if found := _plain_obstacle(a) or _plain_obstacle(b):
-            return f"has an adapter that {found}"
-        if held_parameters(b)["bias"] is not None:
-            return "has an adapter with a bias"
-        dropout = children["lora_dropout"]._modules[name]
-        if type(dropout) not in (Identity, Dropout) or not is_unhooked(dropout):
-            return "has a dropout with hooks, or of another kind"
-        if (rate := _rate(dropout)) == 1 or (rate and len(names) > 1):
-            return "drops everything" if rate == 1 else "has several active adapters with dropout"
-    return None
+    for name in () if merged or disabled else linear.active_adapters:
+        if name in children["lora_A"]._modules:
+            if isinstance(adapter := _adapter(linear, name), str):
+                return adapter
+            found.append(adapter)
+    if len(found) > 1:
+        return _joined(base, found)
+    return Layer(base["weight"], base["bias"], *(found[0] if found else ()))
 
 
-def _rate(dropout: Any) -> float:
-    return dropout.p if type(dropout) is Dropout and dropout.training else 0.0
+_Adapter = tuple[Tensor, Tensor, float, float]
 
 
-def _layer(linear: Any) -> Layer:
-    adapted, children = is_adapted(linear), linear._modules
-    base = held_parameters(children["base_layer"] if adapted else linear)
-    if not (adapted and (names := _active(linear))):
-        return Layer(base["weight"], base["bias"])
-    a = [held_parameters(children["lora_A"]._modules[name])["weight"] for name in names]
-    b = [held_parameters(children["lora_B"]._modules[name])["weight"] for name in names]
-    if len(names) == 1:
-        rate = _rate(children["lora_dropout"]._modules[names[0]])
-        return Layer(base["weight"], base["bias"], a[0], b[0], linear.scaling[names[0]], rate)
-    # Several adapters are one, whose rank is the sum of theirs.
-    b = [matrix * linear.scaling[name] for matrix, name in zip(b, names, strict=True)]
-    return Layer(base["weight"], base["bias"], torch.cat(a), torch.cat(b, 1))
+def _adapter(linear: Any, name: str) -> _Adapter | str:
+    if name in linear.lora_variant:
+        variant = type(linear.lora_variant[name]).__name__.removesuffix("LinearVariant")
+        return f"uses {'DoRA' if variant == 'Dora' else variant}"
+    children = linear._modules
+    first, second = children["lora_A"]._modules[name], children["lora_B"]._modules[name]
+    a, b, dropout = _plain(first), _plain(second), children["lora_dropout"]._modules[name]
+    if isinstance(a, str) or isinstance(b, str):
+        return f"has an adapter that {a if isinstance(a, str) else b}"
+    if not is_unhooked(first, second, dropout):
+        return "has an adapter that has hooks"
+    if b["bias"] is not None:
+        return "has an adapter with a bias"
+    rate = 0.0
+    if type(dropout) is not Identity:
+        if type(dropout) is not Dropout or dropout.p == 1:
+            return f"has {dropout} as its dropout"
+        rate = dropout.p if dropout.training else 0.0
+    return a["weight"], b["weight"], linear.scaling[name], rate
 
 
-def base_of(linear: Any) -> Any:
-    return linear._modules["base_layer"] if is_adapted(linear) else linear
+def _joined(base: dict[str, Any], adapters: list[_Adapter]) -> Layer | str:
+    """Several adapters are one, whose rank is the sum of theirs."""
+    if any(rate for *_, rate in adapters):
+        return "has several active adapters with dropout"
+    a = torch.cat([a for a, *_ in adapters])
+    b = torch.cat([b * scale for _, b, scale, _ in adapters], 1)
+    return Layer(base["weight"], base["bias"], a, b)
 
 
-def can_fuse(linears: list[Any], x: Any) -> bool:
-    """Whether `fused` may take the place of these layers' calls on an input like x."""
+def fusable(owner: object, linears: list[Any], x: Any) -> list[Layer] | None:
+    """Return the layers, if `fused` may take the place of their calls on x.
+
+    A recomputation gets the answer that `owner` got at first.
+    """
+    layers = _fusable(linears, x)
+    first = remembered(owner, layers)
+    return first and (layers or first)
+
+
+def _fusable(linears: list[Any], x: Any) -> list[Any] | None:
     if not (is_eager((x,)) or (is_compiling() and type(x) is Tensor)):
-        return False
-    if x.dtype not in checks.FLOATS or not x.numel() or any(map(obstacle, linears)):
-        return False
-    weights = [held_parameters(base_of(linear))["weight"] for linear in linears]
-    dtypes = checks.FLOATS if _autocast_dtype(x) else (x.dtype,)
-    return all(weight.dtype in dtypes and weight.device == x.device for weight in weights)
+        return None
+    if x.dtype not in checks.FLOATS or not x.numel():
+        return None
+    layers, dtype, device = [read(linear) for linear in linears], x.dtype, x.device
+    for layer in layers:
+        if isinstance(layer, str) or layer.weight.device != device:
+            return None
+        own = layer.weight.dtype
+        if own != dtype and not (own in checks.FLOATS and _autocast_dtype(x)):
+            return None
+    return layers
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    if not may_autocast() or x.is_meta or not torch.is_autocast_enabled(kind := x.device.type):
+    if not may_autocast() or x.is_meta:
         return None
-    return torch.get_autocast_dtype(kind)
+    kind = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def fused(linears: list[Any], x: Tensor, activation: str | None = None) -> tuple[Tensor, ...]:
+def fused(layers: list[Layer], x: Tensor, activation: str | None = None) -> tuple[Tensor, ...]:
     """Return the layers' outputs, or with an `activation` that of their gated MLP."""
-    layers = [_layer(linear) for linear in linears]
     if dtype := _autocast_dtype(x):
         x = x if x.dtype == dtype else x.to(dtype)
         layers = [each if each.weight.dtype == dtype else _cast(each, dtype) for each in layers]
-    source: Normed | None = None if is_compiling() else x.__dict__.get(SOURCE)
-    return lora_block(
-        x, layers, activation, source if source and not (x.is_inference() or x._version) else None
-    )
+    source: Normed | None = None if is_compiling() else x.__dict__.get(_SOURCE)
+    if source and (x.is_inference() or x._version):  # It may have been overwritten.
+        source = None
+    return lora_block(x, layers, activation, source)
 
 
 def _cast(layer: Layer, dtype: torch.dtype) -> Layer:
@@ -131,14 +147,14 @@ def _cast(layer: Layer, dtype: torch.dtype) -> Layer:
 
 def mark_source(normed: Tensor, x: Tensor, settings: tuple[Tensor, float, float]) -> None:
     """Note that `normed` is the norm of x, so that a fused layer need not keep it."""
-    if not is_compiling() and torch.is_grad_enabled() and type(normed) is Tensor:
-        normed.__dict__[SOURCE] = Normed(x, *settings)
+    if not is_compiling() and type(normed) is Tensor and torch.is_grad_enabled():
+        normed.__dict__[_SOURCE] = Normed(x, *settings)
 
 
 def call(linear: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Stand in for a call of any linear layer."""
-    if is_adapted(linear) and not (args or kwargs) and remembered(linear, can_fuse([linear], x)):
-        return fused([linear], x)[0]
+    if is_adapted(linear) and not (args or kwargs) and (layers := fusable(linear, [linear], x)):
+        return fused(layers, x)[0]
     return linear(x, *args, **kwargs)
 
 
@@ -146,6 +162,6 @@ def unfused(parent: Any, names: tuple[str, ...]) -> str | None:
     """Say why the adapter of one of these children is not fused."""
     for name in names:
         linear = parent._modules.get(name)
-        if is_adapted(linear) and (found := obstacle(linear)):
+        if is_adapted(linear) and isinstance(found := read(linear), str):
             return f"{name} {found}"
     return None

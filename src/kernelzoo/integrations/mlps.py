@@ -149,11 +149,15 @@ def members(stock: Any) -> dict[str, Any]:
 def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     linears = [mlp._modules[name] for name in recipe.linears]
     plain = plain_parameters(linears)
-    route = remembered(mlp, _route(mlp, recipe, linears, plain, x))
+    route = remembered(mlp, _route(mlp, recipe, linears, plain))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
-    if route == "lora":
-        return adapters.fused(linears, x, recipe.activation)[0]
+    if len(linears) == 3 and (
+        route == "activation" or (route == "fused" and _is_frozen(linears, x))
+    ):
+        layers = adapters.fusable(mlp._modules, linears, x)
+        if layers and layers[0].bias is None and layers[1].bias is None and layers[2].bias is None:
+            return adapters.fused(layers, x, recipe.activation)[0]
     if route == "activation":
         gate, up = _gate_and_up(recipe, [adapters.call(each, x) for each in linears[:-1]], -1)
         if gate.dtype != up.dtype:  # One of them has an adapter in a wider dtype.
@@ -173,35 +177,29 @@ def _gate_and_up(recipe: Recipe, tensors: list[Tensor], axis: int) -> tuple[Tens
     return (first, second) if recipe.gate_first else (second, first)
 
 
-def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None, x: Tensor) -> Any:
+def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None) -> Any:
     """Return a route's name, or the tensor parallelism of the first and the last layer."""
     if _changed_child(mlp, recipe):
         return "stock"
     if plain:
-        if any(bias is not None for bias in plain[len(linears) :]):
-            return "activation"
-        # Frozen layers between adapters take their route, which does not keep x.
-        frozen = not records_gradient(*plain) and records_gradient(x) and not is_compiling()
-        return "lora" if frozen and len(linears) == 3 and adapters.can_fuse(linears, x) else "fused"
-    if len(linears) == 3 and adapters.can_fuse(linears, x):
-        return "activation" if _biased(recipe, linears) else "lora"
-    return _split(mlp, recipe, linears) or "activation"
-
-
-def _biased(recipe: Recipe, linears: list[Any]) -> str | None:
-    for name, linear in zip(recipe.linears, linears, strict=True):
-        if held_parameters(adapters.base_of(linear))["bias"] is not None:
-            return name
-    return None
-
-
-def _split(mlp: Any, recipe: Recipe, linears: list[Any]) -> Any:
-    if len(linears) == 3 and not first_obstacle(mlp, recipe.linears):
+        return "fused" if all(bias is None for bias in plain[len(linears) :]) else "activation"
+    if (
+        len(linears) == 3
+        and not adapters.is_adapted(linears[0])
+        and not first_obstacle(mlp, recipe.linears)
+    ):
         gate, up, down = [parallel_of(linear) for linear in linears]
         by_columns = gate and gate == up and gate.style == "column" and gate.splits_output
         if by_columns and down and down.style == "row" and down.given == (dtensors().Shard(-1),):
             return gate, down
-    return None
+    return "activation"
+
+
+def _is_frozen(linears: list[Any], x: Tensor) -> bool:
+    """Whether gradients only pass through. The adapters' route then spares keeping x."""
+    if is_compiling() or not records_gradient(x):
+        return False
+    return not any(held_parameters(linear)["weight"].requires_grad for linear in linears)
 
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:
@@ -220,7 +218,8 @@ def limit(mlp: Any) -> str | None:
     if any(map(adapters.is_adapted, linears)):
         return _adapters_limit(mlp, recipe, linears)
     obstacle = first_obstacle(mlp, recipe.linears)
-    if not obstacle and any(map(parallel_of, linears)) and not _split(mlp, recipe, linears):
+    split = not obstacle and any(map(parallel_of, linears))
+    if split and _route(mlp, recipe, linears, None) == "activation":
         obstacle = "its layers are not split by columns and then by rows"
     return obstacle and f"only the activation is fused, since {obstacle}"
 
@@ -228,10 +227,10 @@ def limit(mlp: Any) -> str | None:
 def _adapters_limit(mlp: Any, recipe: Recipe, linears: list[Any]) -> str | None:
     if reason := adapters.unfused(mlp, recipe.linears):
         return f"the activation is fused but not every adapter, since {reason}"
-    pairs = zip(recipe.linears, map(adapters.obstacle, linears), strict=True)
-    reason = next((f"{name} {found}" for name, found in pairs if found), None)
-    if not reason and (name := _biased(recipe, linears)):
-        reason = f"{name} has a bias"
-    if not reason and len(linears) == 2:
-        reason = f"{recipe.linears[0]} is both the gate and the up layer"
-    return reason and f"the activation is fused apart from the adapters, since {reason}"
+    reasons = [f"{recipe.linears[0]} is both the gate and the up layer"] * (len(linears) == 2)
+    for name, layer in zip(recipe.linears, map(adapters.read, linears), strict=True):
+        if isinstance(layer, str) or layer.bias is not None:
+            reasons.append(f"{name} {layer if isinstance(layer, str) else 'has a bias'}")
+    return (
+        f"the activation is fused apart from the adapters, since {reasons[0]}" if reasons else None
+    )

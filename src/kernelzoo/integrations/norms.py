@@ -145,7 +145,10 @@ def _normed(norm: Any, recipe: Recipe, x: Tensor) -> Tensor:
 def settings(norm: Any) -> tuple[Tensor, float, float]:
     """Return the weight, eps and offset of a replaced norm that has a weight."""
     recipe = norm._kernelzoo_recipe
-    return getattr(norm, recipe.weight), getattr(norm, recipe.eps), recipe.offset
+    weight = norm._parameters.get(recipe.weight)  # `Module`'s own lookup is slow.
+    if weight is None or recipe.weight in norm.__dict__:
+        weight = getattr(norm, recipe.weight)
+    return weight, getattr(norm, recipe.eps), recipe.offset
 
 
 def limit(norm: Module) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Linear
 
 from ..norm.projections import normed_projections
 from ..runtime.dispatch import autocasting, is_eager, is_unhooked
@@ -43,28 +44,31 @@ Ahead = tuple[Tensor, Tensor, dict[str, Any]]
 
 def project(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
     """Return None if nothing fuses."""
-    if any(map(adapters.is_adapted, attention._modules.values())):
-        return _with_adapters(norm, attention, names, x)
+    stand_ins = {
+        name: StandIn(child, adapters.call)
+        for name, child in attention._modules.items()
+        if type(child) is not Linear and adapters.is_adapted(child)
+    }
+    if stand_ins:
+        return _with_adapters(norm, attention, names, x, stand_ins)
     return None if is_compiling() else _without_adapters(norm, attention, names, x)
 
 
-def _with_adapters(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
+def _with_adapters(
+    norm: Any, attention: Any, names: tuple[str, ...], x: Tensor, stand_ins: dict[str, Any]
+) -> Ahead | None:
     reachable = is_unhooked(attention) if is_compiling() else only_watches_output(attention)
     if not remembered(attention, reachable):
         return None
-    stand_ins: dict[str, Any] = {
-        name: StandIn(child, adapters.call)
-        for name, child in attention._modules.items()
-        if adapters.is_adapted(child)
-    }
-    if remembered(norm, add_route(norm) is True and is_eager((x, settings(norm)[0]))):
-        x, normed = normed_projections(x, *(own := settings(norm)), None)
+    own = settings(norm) if add_route(norm) is True else None
+    if remembered(norm, own is not None and is_eager((x, own[0]))):
+        x, normed = normed_projections(x, *(own := own or settings(norm)), None)
         adapters.mark_source(normed, x, own)
     else:
         normed = norm(x)
     linears = [attention._modules.get(name) for name in names]
-    if remembered(attention._modules, len(names) <= 3 and adapters.can_fuse(linears, normed)):
-        known = zip(names, linears, adapters.fused(linears, normed), strict=True)
+    if layers := len(names) <= 3 and adapters.fusable(attention._modules, linears, normed):
+        known = zip(names, linears, adapters.fused(layers, normed), strict=True)
         stand_ins |= {name: Computed(linear, normed, output) for name, linear, output in known}
     return x, normed, stand_ins
 

@@ -183,14 +183,14 @@ def plain_parameters(linears: list[Any]) -> list[Any] | None:
     """Return the weights and then the biases, if these are ordinary linear layers without hooks."""
     weights, biases = [], []
     for linear in linears:
-        if type(linear) is not Linear or not is_unhooked(linear):
+        if type(linear) is not Linear:
             return None
         held = held_parameters(linear)
         if type(held["weight"]) not in PLAIN_TYPES:
             return None
         weights.append(held["weight"])
         biases.append(held["bias"])
-    return weights + biases
+    return weights + biases if is_unhooked(*linears) else None
 
 
 def first_obstacle(parent: Any, names: tuple[str, ...], bias: bool = False) -> str | None:

@@ -6,6 +6,7 @@ in the same order. Inputs and gradients are dense.
 
 from collections.abc import Callable, Sequence
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -57,8 +58,11 @@ class _Shared:
         self.group, self.device, self._activation = group, describe(group.device), activation
         self.weights = [_example(layer.weight) for layer in layers]
         self.places = [adapter.layer for adapter in group.adapters]
+        self._spots = [4 * place + item for item in (2, 3) for place in self.places]
+        self._matrices: Any = self._spots and itemgetter(*self._spots)
         self.biased = [place for place, layer in enumerate(layers) if layer.bias is not None]
-        self.drops, self.steps = group.drops, self._steps(activation) if self.places else None
+        self.drops = group.drops
+        self.steps: Any = self._steps(activation) if self.places else None
         self.new_input = dispatch.empty((*leading, group.in_features), group.dtype, group.device)
         self.grad_examples = [self.matrix(n, group.grad_stride) for n in group.out_features]
         self.right_examples = list(self.weights)
@@ -76,9 +80,8 @@ class _Shared:
         shape, strides = (rows or self.group.rows, width), (stride or width, 1)
         return torch.empty_strided(shape, strides, dtype=self.group.dtype, device="meta")
 
-    def adapters(self, parameters: Parameters) -> tuple[list[Tensor], list[Tensor]]:
-        places = self.places
-        return [parameters[4 * i + 2] for i in places], [parameters[4 * i + 3] for i in places]
+    def forward(self, x: Tensor, parameters: Parameters, keys: Keys) -> Any:
+        return self.steps.forward(x, self._matrices(parameters), (keys,) if self.drops else ())
 
     def parameter_gradients(
         self,
@@ -91,16 +94,18 @@ class _Shared:
     ) -> tuple[list[Any], tuple[Tensor, ...]]:
         """Also return the operands of the low-rank term in the gradient of x, if it has one."""
         found: list[Any] = [None] * len(parameters)
-        if any(wanted[::4]) or any(wanted[1::4]):
+        if any(wanted[::4]) or (self.biased and any(wanted[1::4])):
             self._base_gradients(grads, x, wanted, found)
         if not self.steps:
             return found, ()
-        own = [grads[place] for place in self.places]
-        term = self.steps.backward(own, *self.adapters(parameters))
-        if any(wanted[2::4]) or any(wanted[3::4]):
-            pairs = self.steps.gradients(own, x, low, term[0], keys)
-            for place, grad_a, grad_b in zip(self.places, *pairs, strict=True):
-                found[4 * place + 2], found[4 * place + 3] = grad_a, grad_b
+        own, matrices = [grads[place] for place in self.places], self._matrices(parameters)
+        if not any(self._matrices(wanted)):
+            return found, self.steps.backward_frozen(own, matrices)[0]
+        term, results = self.steps.backward(
+            own, matrices, (x, low, keys) if self.drops else (x, low)
+        )
+        for spot, result in zip(self._spots, results, strict=True):
+            found[spot] = result
         return found, term
 
     def _base_gradients(
@@ -153,7 +158,7 @@ class Linears:
         """Return the outputs, and what is to be kept."""
         shared, low, outputs = self.shared, None, []
         if shared.steps:
-            low, packed = shared.steps.forward(x, *shared.adapters(parameters), keys)
+            low, packed = shared.forward(x, parameters, keys)
             lows = low.split_with_sizes(self._sizes, 1) if len(packed) > 1 else (low,)
         for (new, fill, slot), weight in zip(self._work, parameters[::4], strict=True):
             outputs.append(out := new())
@@ -208,7 +213,7 @@ class Mlp:
         first, low = self._first, None
         lefts, rights = [x], [parameters[0], parameters[4]]
         if first.steps:
-            low, packed = first.steps.forward(x, *first.adapters(parameters), keys)
+            low, packed = first.forward(x, parameters, keys)
             lefts.append(low)
             rights += packed
         hidden, projected = self._new_hidden(), self._new_projected()

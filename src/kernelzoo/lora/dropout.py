@@ -24,7 +24,7 @@ def threshold(adapter: Adapter) -> int | None:
     return int(adapter.dropout * 2**32) - 2**31 if adapter.dropout else None
 
 
-def dropped(values: Tensor, keys: Tensor | None, group: Group, adapter: Adapter) -> Tensor:
+def dropped(values: Tensor, group: Group, adapter: Adapter, keys: Tensor | None = None) -> Tensor:
     if keys is None or (least := threshold(adapter)) is None:
         return values
     columns = keys[adapter.mask * group.mask_width :][: group.in_features]

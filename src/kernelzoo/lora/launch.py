@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ..runtime import dispatch
 from ..runtime.device import Device
-from ..runtime.launcher import Launch
+from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div
 from . import dropout, kernels, tiles
 from .records import Adapter, Group
+
+Tensors = Sequence[Tensor]
 
 _SLOTS = 3
 
@@ -56,20 +58,22 @@ def _slots(name: str, values: Sequence[object], spare: object = None) -> dict[st
     return {f"{name}{i}": values[i] if i < len(values) else spare for i in range(_SLOTS)}
 
 
+def _names(name: str, count: int = _SLOTS) -> list[str]:
+    return [f"{name}{slot}" for slot in range(count)]
+
+
 class Steps:
     def __init__(self, device: Device, group: Group, activation: str | None) -> None:
-        self._device, self._group = device, group
-        adapters = group.adapters
-        self._spare = (None,) * (_SLOTS - len(adapters))
+        self._device, self._group, self._activation = device, group, activation
+        adapters, self._keys = group.adapters, ["keys"] if group.drops else []
         self._of_a = [self._job_of_a(adapter) for adapter in adapters]
         self._of_b = [self._job_of_b(adapter) for adapter in adapters]
         self.forward = self._forward()
-        self.backward = self._backward()
-        self.gradients = self._gradients(activation)
+        self.backward, self.backward_frozen = self._backward(True), self._backward(False)
         tile = tiles.ADD_DROPPED
         grid = ceil_div(group.rows, tile.rows), ceil_div(group.in_features, tile.block)
         jobs = _slots("JOB", self._of_a) | {"TILE": self._tiling(self._of_a, tile)}
-        self.add_dropped = self._launch(kernels.lora_add_dropped, grid, tile, **jobs)
+        self.add_dropped = self._launch(kernels.lora_add_dropped, grid, tile, **jobs).run
 
     def _job_of_a(self, adapter: Adapter) -> Job:
         group, (rank_stride, column_stride) = self._group, adapter.a.stride()
@@ -97,25 +101,20 @@ class Steps:
 
     def _launch(
         self, kernel: Any, grid: tuple[int, ...], tile: tiles.Tile, **arguments: Any
-    ) -> Callable[..., None]:
+    ) -> Launch:
         rows = self._group.rows
-        return Launch(kernel, grid, self._device, warps=tile.warps, rows=rows, **arguments).run
+        return Launch(kernel, grid, self._device, warps=tile.warps, rows=rows, **arguments)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Callable[[], Tensor]:
         return dispatch.empty(shape, dtype or self._group.dtype, self._group.device)
 
-    def _low_rank(self, products: list[Job], packs: list[Job]) -> Callable[..., Tensor]:
-        """Return a function of the two kernels' pointers, up to the partial sums."""
+    def _low_rank(self, products: list[Job], packs: list[Job]) -> tuple[Launch, Launch, Any]:
+        """Return the two launches, and an allocator of the partial sums between them."""
         group, tiling = self._group, self._tiling(products, tiles.SHRINK)
         down, across = ceil_div(group.rows, tiling.rows), len(products) * tiling.rank_blocks
         splits = tiles.splits(self._device, down * across, max(job.width for job in products))
-        shrink = self._launch(
-            kernels.lora_shrink,
-            (down, splits, across),
-            tiles.SHRINK,
-            TILE=tiling,
-            **_slots("JOB", products),
-        )
+        grid, jobs = (down, splits, across), _slots("JOB", products)
+        shrink = self._launch(kernels.lora_shrink, grid, tiles.SHRINK, TILE=tiling, **jobs)
         packing = self._tiling(packs, tiles.PACK)
         programs = ceil_div(group.rows * group.columns, tiles.SUMS) + sum(
             ceil_div(job.width, packing.block) * ceil_div(job.columns, packing.ranks)
@@ -127,83 +126,84 @@ class Steps:
             (programs,),
             tiles.PACK,
             splits=splits,
-            **_slots("factor", [float(adapter.factor) for adapter in group.adapters], 0.0),
             SECOND=firsts[1],
             THIRD=firsts[2],
             SUMS=tiles.SUMS,
             TILE=packing,
+            **_slots("factor", [float(adapter.factor) for adapter in group.adapters], 0.0),
             **_slots("JOB", packs),
         )
-        new_partials = self._empty(splits, group.rows, group.columns, dtype=torch.float32)
-        new_low = self._empty(group.rows, group.columns)
-
-        def run(of_shrink: Sequence[Any], of_finish: Sequence[Any]) -> Tensor:
-            shrink(*of_shrink, partials := new_partials())
-            finish(*of_finish, partials, low := new_low())
-            return low
-
-        return run
+        return shrink, finish, self._empty(splits, group.rows, group.columns, dtype=torch.float32)
 
     def _forward(self) -> Callable[..., tuple[Tensor, list[Tensor]]]:
-        group, spare = self._group, self._spare
-        packs = [replace(job, first=0) for job in self._of_b]
-        slots = [*range(len(packs))]
+        group, count = self._group, len(self._group.adapters)
+        packs, sources = [replace(job, first=0) for job in self._of_b], _names("b")
         if group.joint:
             own = {adapter.layer: slot for slot, adapter in enumerate(group.adapters)}
-            slots = [own.get(layer, 0) for layer in range(len(group.out_features))]
-            packs = [replace(self._of_b[slot], columns=group.columns) for slot in slots]
+            layers = range(len(group.out_features))
+            packs = [replace(self._of_b[own.get(i, 0)], columns=group.columns) for i in layers]
             packs = [job if i in own else replace(job, rank=0) for i, job in enumerate(packs)]
+            sources = [f"b{own.get(layer)}" for layer in range(_SLOTS)]
         packs = [replace(j, packed_column_stride=j.columns, packed_rank_stride=1) for j in packs]
-        low_rank, unused = self._low_rank(self._of_a, packs), (None,) * (_SLOTS - len(packs))
+        shrink, finish, new_partials = self._low_rank(self._of_a, packs)
+        given = [*_names("a", count), *_names("b", count), *_names("packed", len(packs))]
+        chain = Chain(
+            ["x", "partials", "low", *given, *self._keys],
+            [
+                (shrink, ["x", "x", "x", *_names("a"), "keys", "partials"]),
+                (finish, [*sources, *_names("packed"), "partials", "low"]),
+            ],
+        )
         allocators = [self._empty(job.width, job.columns) for job in packs]
+        new_low = self._empty(group.rows, group.columns)
 
-        def run(
-            x: Tensor, a: list[Tensor], b: list[Tensor], keys: Tensor | None
-        ) -> tuple[Tensor, list[Tensor]]:
-            packed = [new() for new in allocators]
-            sources = [b[slot] for slot in slots]
-            low = low_rank((x, x, x, *a, *spare, keys), (*sources, *unused, *packed, *unused))
+        def run(x: Tensor, matrices: Tensors, keys: Tensors) -> tuple[Tensor, list[Tensor]]:
+            low, packed = new_low(), [new() for new in allocators]
+            chain.run((x, new_partials(), low, *matrices, *packed, *keys), ())
             return low, packed
 
         return run
 
-    def _backward(self) -> Callable[..., tuple[Tensor, Tensor]]:
-        width, spare = self._group.in_features, self._spare
+    def _backward(self, trains: bool) -> Callable[..., tuple[tuple[Tensor, Tensor], list[Tensor]]]:
+        group, count, width = self._group, len(self._group.adapters), self._group.in_features
         packed_like = partial(replace, first=0, packed_column_stride=1, packed_rank_stride=width)
         packs = [packed_like(job, start=job.first * width) for job in self._of_a]
-        low_rank = self._low_rank(self._of_b, packs)
-        new_packed = self._empty(self._group.columns, width)
+        shrink, finish, new_partials = self._low_rank(self._of_b, packs)
+        steps = [
+            (shrink, [*_names("grad"), *_names("b"), "none", "partials"]),
+            (finish, [*_names("a"), "packed", "packed", "packed", "partials", "grad_low"]),
+        ]
+        names = ["partials", "grad_low", "packed"]
+        names += [name for kind in ("grad", "a", "b") for name in _names(kind, count)]
+        allocators = []
+        if trains:
+            matrices = [own.a for own in group.adapters] + [own.b for own in group.adapters]
+            allocators = [self._empty(*matrix.shape, dtype=matrix.dtype) for matrix in matrices]
+            names += [*_names("grad_a", count), *_names("grad_b", count), "x", "low", *self._keys]
+            pointers = [name for kind in ("grad", "grad_a", "grad_b") for name in _names(kind)]
+            steps.append((self._gradients(), [*pointers, "x", "low", "grad_low", "keys"]))
+        chain = Chain(names, steps)
+        new_low, new_packed = (
+            self._empty(*s) for s in ((group.rows, group.columns), (group.columns, width))
+        )
 
-        def run(grads: list[Tensor], a: list[Tensor], b: list[Tensor]) -> tuple[Tensor, Tensor]:
-            packed = new_packed()
-            of_shrink = *grads, *spare, *b, *spare, None
-            return low_rank(of_shrink, (*a, *spare, packed, packed, packed)), packed
+        def run(grads: Tensors, matrices: Tensors, kept: Tensors = ()) -> Any:
+            term, found = (new_low(), new_packed()), [new() for new in allocators]
+            chain.run((new_partials(), *term, *grads, *matrices, *found, *kept), ())
+            return term, found
 
         return run
 
-    def _gradients(self, activation: str | None) -> Callable[..., tuple[list[Tensor], ...]]:
-        group, spare = self._group, self._spare
-        stride = group.in_features * (2 if activation else 1)
-        of_a = [
-            replace(
-                job, stride=stride, column_stride=1, rank_stride=job.width, activation=activation
-            )
-            for job in self._of_a
-        ]
+    def _gradients(self) -> Launch:
+        activation, width = self._activation, self._group.in_features
+        dense: dict[str, Any] = {
+            "stride": width * (2 if activation else 1),
+            "column_stride": 1,
+            "rank_stride": width,
+        }
+        of_a = [replace(job, activation=activation, **dense) for job in self._of_a]
         of_b = [replace(job, column_stride=job.rank, rank_stride=1) for job in self._of_b]
         tile = tiles.GATED_GRADIENT if activation else tiles.GRADIENT
-        tiling = self._tiling(of_a, tile)
+        tiling, jobs = self._tiling(of_a, tile), _slots("A", of_a) | _slots("B", of_b)
         grid = sum(ceil_div(job.width, tile.block) for job in of_a + of_b), tiling.rank_blocks
-        kernel = kernels.lora_adapter_gradients
-        launch = self._launch(
-            kernel, grid, tile, TILE=tiling, **_slots("A", of_a), **_slots("B", of_b)
-        )
-        new_a = [self._empty(*each.a.shape, dtype=each.a.dtype) for each in group.adapters]
-        new_b = [self._empty(*each.b.shape, dtype=each.b.dtype) for each in group.adapters]
-
-        def run(grads: list[Tensor], *others: Tensor | None) -> tuple[list[Tensor], ...]:
-            grad_a, grad_b = [new() for new in new_a], [new() for new in new_b]
-            launch(*grads, *spare, *grad_a, *spare, *grad_b, *spare, *others)
-            return grad_a, grad_b
-
-        return run
+        return self._launch(kernels.lora_adapter_gradients, grid, tile, TILE=tiling, **jobs)

@@ -1,7 +1,10 @@
 """The adapters' thin GEMMs in plain PyTorch, for CPU tensors and fp32.
 
-Lists have an item for each adapter. `low` is the adapters' scaled low-rank values, side by side.
+`matrices` are each adapter's `a`, and then each one's `b`. `keys` holds the dropout keys, if the
+group has dropout. `low` is the adapters' scaled low-rank values, side by side.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +14,8 @@ from ..mlp.activation_ops import gated_activation
 from ..runtime.blas import as_matrix, gemm
 from .dropout import dropped
 from .records import Group
+
+Backward = tuple[tuple[Tensor, Tensor], list[Tensor]]
 
 
 class Steps:
@@ -24,12 +29,15 @@ class Steps:
         ]
         return torch.cat(parts, 1)
 
+    def _split(self, matrices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
+
     def forward(
-        self, x: Tensor, a: list[Tensor], b: list[Tensor], keys: Tensor | None
+        self, x: Tensor, matrices: list[Tensor], keys: Sequence[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """Return `low`, and each `b` with its padding. A joint group has one for every layer."""
-        group = self._group
-        inputs = [dropped(as_matrix(x), keys, group, own) for own in group.adapters]
+        group, (a, b) = self._group, self._split(matrices)
+        inputs = [dropped(as_matrix(x), group, own, *keys) for own in group.adapters]
         low, pairs = self._low_rank(inputs, [m.T for m in a]), zip(group.adapters, b, strict=True)
         if not group.joint:
             return low, [pad(m.to(x.dtype), (0, own.columns - own.rank)) for own, m in pairs]
@@ -38,31 +46,31 @@ class Steps:
             packed[own.layer][:, own.first : own.first + own.rank] = matrix
         return low, packed
 
-    def backward(
-        self, grads: list[Tensor], a: list[Tensor], b: list[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Return the gradient of `low` before its scaling, and all of `a` in one matrix."""
+    def backward_frozen(self, grads: list[Tensor], matrices: list[Tensor]) -> Backward:
+        """Return the gradient of `low` before its scaling beside all of `a` in one matrix."""
+        a, b = self._split(matrices)
         pairs = zip(self._group.adapters, a, strict=True)
         packed = [pad(m.to(grads[0].dtype), (0, 0, 0, own.columns - own.rank)) for own, m in pairs]
-        return self._low_rank([*map(as_matrix, grads)], b), torch.cat(packed)
+        return (self._low_rank([*map(as_matrix, grads)], b), torch.cat(packed)), []
 
-    def gradients(
-        self, grads: list[Tensor], x: Tensor, low: Tensor, grad_low: Tensor, keys: Tensor | None
-    ) -> tuple[list[Tensor], ...]:
-        """Return those of `a` and of `b`. With an activation, x holds gate and up values."""
+    def backward(
+        self, grads: list[Tensor], matrices: list[Tensor], kept: Sequence[Tensor]
+    ) -> Backward:
+        """Also return the gradients of `matrices`. With an activation, x holds gate and up."""
+        (x, low, *keys), (term, _) = kept, self.backward_frozen(grads, matrices)
         if self._activation:
             gate, up = x.tensor_split(2, 1)
             x = gated_activation(gate, up, self._activation)
         grad_a, grad_b = [], []
         for own, grad in zip(self._group.adapters, grads, strict=True):
             ranks = slice(own.first, own.first + own.rank)
-            inputs = dropped(as_matrix(x), keys, self._group, own)
-            grad_a.append(gemm(grad_low[:, ranks].T, inputs).to(own.a.dtype))
+            inputs = dropped(as_matrix(x), self._group, own, *keys)
+            grad_a.append(gemm(term[0][:, ranks].T, inputs).to(own.a.dtype))
             grad_b.append(gemm(as_matrix(grad).T, low[:, ranks]).to(own.b.dtype))
-        return grad_a, grad_b
+        return term, grad_a + grad_b
 
     def add_dropped(self, grad_x: Tensor, grad_low: Tensor, packed: Tensor, keys: Tensor) -> None:
         for own in self._group.adapters:
             ranks = slice(own.first, own.first + own.rank)
-            term = dropped(gemm(grad_low[:, ranks], packed[ranks]), keys, self._group, own)
+            term = dropped(gemm(grad_low[:, ranks], packed[ranks]), self._group, own, keys)
             as_matrix(grad_x).add_(term)

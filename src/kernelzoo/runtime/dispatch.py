@@ -130,15 +130,15 @@ def may_autocast() -> bool:
     return is_compiling() or autocasting()
 
 
-def is_unhooked(module: torch.nn.Module) -> bool:
-    """Whether calling `module` runs its class's `forward`, and nothing else."""
-    return "forward" not in module.__dict__ and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or has_global_hooks()
-    )
+def is_unhooked(*modules: torch.nn.Module) -> bool:
+    """Whether calling any of these runs its class's `forward`, and nothing else."""
+    for module in modules:
+        own = module.__dict__  # An attribute would go through `Module`'s slower lookup.
+        if "forward" in own or own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            return False
+        if own["_backward_hooks"] or own["_backward_pre_hooks"]:
+            return False
+    return not has_global_hooks()
 
 
 def has_global_hooks() -> bool:

@@ -53,6 +53,14 @@ def _encoded(encode: Encode, describe: Describe, address: int) -> Sequence[objec
     return encode(describe(SimpleNamespace(data_ptr=lambda: address)))
 
 
+@lru_cache(_MOST_ENCODINGS)
+def _all_encoded(launch: "TmaLaunch", *addresses: int) -> tuple[object, ...]:
+    """A model's steps get the same addresses from torch's allocator again and again."""
+    assert launch._direct
+    each = zip(launch._direct.encoders, launch._matrices, addresses, strict=False)
+    return tuple([item for arguments in each for item in _encoded(*arguments)])
+
+
 class TmaLaunch(Launch):
     """A launch whose first tensors become descriptors. All must be aligned to 16 bytes."""
 
@@ -75,13 +83,9 @@ class TmaLaunch(Launch):
         else:
             self._launch_publicly(tensors, aligned=True)
 
-    def _encoded_arguments(self, leading: Sequence[Any]) -> list[object]:
-        assert self._direct
-        encoded: list[object] = []
-        for arguments in zip(self._direct.encoders, self._matrices, leading, strict=False):
-            encoded += _encoded(*arguments)
-        encoded += leading[len(self._matrices) :]
-        return encoded
+    def _encoded_arguments(self, leading: Sequence[Any]) -> tuple[object, ...]:
+        count = len(self._matrices)
+        return *_all_encoded(self, *leading[:count]), *leading[count:]
 
     def _encoding(self, pick: Pick) -> Pick:
         return lambda arguments: self._encoded_arguments(pick(arguments))
