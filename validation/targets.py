@@ -97,6 +97,8 @@ _MEMORY = Metric(
     "Of that peer's memory", lambda m, _: _memory(m, fastest_peer(_contested(m))), "×", True
 )
 _COMPILE_MEMORY = Metric("Of its memory", lambda m, _: _memory(m, "compile"), "×", True)
+_TRL = Metric("Over TRL's head", lambda m, _: median(derive.speedup(m, "trl")))
+_TRL_MEMORY = Metric("Of its memory", lambda m, _: _memory(m, "trl"), "×", True)
 _EXTRA = Metric("Peak, in place", lambda m, _: m.timings[OURS].peak_bytes / 2**20, " MiB", True)
 
 _SMALL_NORMS = "`fused_add_rmsnorm`, fp16, 1 to 989 rows", r"FusedAddRMSNorm\(.*'float16'"
@@ -107,6 +109,9 @@ _HEAD = "`linear_cross_entropy`, 8,192 rows", r"LinearCrossEntropy\(8192,"
 _NARROW_HEAD = "The same, 8,192 rows of 1024 → 151,936", r"NarrowLinearCrossEntropy\("
 _SHORT_STEP = "Llama 3.1 8B step, 512 tokens", r"FullLlamaStep\(.*, 512, 'all'"
 _LONG_STEP = "The same, 4,096 tokens", r"FullLlamaStep\(.*, 4096, 'all'"
+_SHORT_LORA = "The step with LoRA, 512 tokens", r"LoraLlamaStep\(.*, 0\.0, 512, 'all'"
+_LONG_LORA = "The same, 2,048 tokens", r"LoraLlamaStep\(.*, 0\.0, 2048, 'all'"
+_LOGPROBS = "`linear_logprobs`, 2,048 and 8,192 rows", r"LinearLogprobs\("
 _MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
 
 TARGETS = [
@@ -138,10 +143,19 @@ TARGETS = [
     Target("The same, 512 rows", r"LinearCrossEntropy\(512,", 1, _LEAD),
     Target(*_NARROW_HEAD, 1.03, _LEAD),
     Target(*_NARROW_HEAD, 1, _MEMORY),
+    Target(*_LOGPROBS, 1, _TRL, 6),
+    Target(*_LOGPROBS, 1, _TRL_MEMORY, 6),
+    Target(*_SHORT_STEP, 1.25, _LEAD),
     Target(*_SHORT_STEP, 1.3, _LEAD),
     Target(*_SHORT_STEP, 1, _MEMORY),
     Target(*_LONG_STEP, 1.1, _LEAD),
     Target(*_LONG_STEP, 1, _MEMORY),
+    Target("The same, updating in the backward pass", r"FullLlama.* 4096, 'all\+in_b", 1.1, _LEAD),
+    Target(*_SHORT_LORA, 1.6, _LEAD),
+    Target(*_SHORT_LORA, 1, _MEMORY),
+    Target("The same, compiled", r"LoraLlamaStep\(.*, 0\.0, 512, 'all\+compile'", 1, _LEAD),
+    Target(*_LONG_LORA, 1.2, _LEAD),
+    Target(*_LONG_LORA, 0.9, _MEMORY),
     Target("Gemma 3 1B and 4B steps, 512 and 4,096 tokens", r"Gemma3Step\(", 1, _LEAD, 4),
     *(
         Target(f"`fused_moe`, {model}, M = {m:,}", rf"{model}MoE\({m},.*'uniform'", aim, _LEAD)

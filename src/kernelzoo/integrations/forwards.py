@@ -6,7 +6,7 @@ from functools import wraps
 from types import CellType, FunctionType
 from typing import Any
 
-from ..runtime.recompute import cells_of, closure_of
+from ..runtime.closures import cells_of, closure_of
 
 Function = Callable[..., Any]
 

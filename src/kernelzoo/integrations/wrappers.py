@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Linear, Module
 
+from ..runtime.closures import cells_of, closure_of
 from ..runtime.dispatch import PLAIN_TYPES, has_global_hooks, is_unhooked
-from ..runtime.recompute import cells_of, closure_of
 from ..runtime.sharding import dtensors, is_dtensor
 from .forwards import Shadowed
 

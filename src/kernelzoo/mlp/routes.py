@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..runtime import layout
+from ..runtime import dispatch, layout
 from ..runtime.blas import as_matrix, compact, gemm
 from ..runtime.device import Device
 from . import launch, portable, tiles
@@ -48,12 +48,16 @@ def forward(
     sizes = tiles.chunks(device, rows, width) if device and not keeps else [rows]
     steps = {size: _steps(device, x, size, weights, name, keep_projected) for size in set(sizes)}
 
+    new_hidden, new_projected, new_out = (
+        dispatch.empty(shape, x.dtype, x.device)
+        for shape in ((rows, width), (rows, 2 * width), out_shape)
+    )
+
     def run_whole(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Forward:
         project, project_down = steps[rows]
-        hidden = x.new_empty((rows, width))
-        projected = x.new_empty((rows, 2 * width)) if keep_projected else None
+        hidden, projected = new_hidden(), new_projected() if keep_projected else None
         project(x, gate, up, hidden, *(() if projected is None else _halves(projected)))
-        out = x.new_empty(out_shape)  # Only now, when an unfused projection has freed its buffer.
+        out = new_out()  # Only now, when an unfused projection has freed its buffer.
         project_down(hidden, down, out)
         return out, hidden if keep_hidden else None, projected
 

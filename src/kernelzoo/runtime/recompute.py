@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_compiling
 
+from .closures import closure_of
+
 Route = TypeVar("Route")
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -28,22 +30,6 @@ def remembered(owner: object, route: Route) -> Route:
         frame = scope["target_frame_ref"]()
         route = _routes(frame).get((id(owner), frame.recomp_counter[scope["gid"]]), route)
     return route
-
-
-def closure_of(function: Any) -> dict[str, Any]:
-    """Return the variables that a nested function takes from round it."""
-    found = {}
-    for name, cell in cells_of(function).items():
-        try:
-            found[name] = cell.cell_contents
-        except ValueError:  # It has not been assigned yet.
-            continue
-    return found
-
-
-def cells_of(function: Any) -> dict[str, Any]:
-    cells = getattr(function, "__closure__", None)
-    return dict(zip(function.__code__.co_freevars, cells, strict=True)) if cells else {}
 
 
 def _routes(frame: Any) -> dict[tuple[int, int], Any]:
