@@ -15,10 +15,11 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 import kernelzoo as kz
-from kernelzoo.integrations import causal_loss, mlps, projections, residual, rotary
+from kernelzoo.integrations import adapters, causal_loss, mlps, projections, residual, rotary
 
 from .ranks import COUNTS, DEVICE, check_on_ranks
 from .test_patch import assert_close, batch, build
+from .test_patch_lora import adapted
 from .test_sharded_ops import whole
 
 FUSIONS = {
@@ -114,6 +115,23 @@ def fsdp_in_mixed_precision(mesh, folder):
     assert (grads[0] - grads[1]).norm() < 0.05 * grads[1].norm()
 
 
+def lora(mesh, folder):
+    for sharded in (False, True):
+        stock, patched = adapted(model()), adapted(model())
+        report, rows = kz.patch(patched), share(mesh)
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
+        if sharded:
+            shard(patched.base_model.model, mesh)
+        wrapped = patched if sharded else torch.nn.parallel.DistributedDataParallel(patched)
+        with mock.patch.object(adapters, "lora_block", wraps=adapters.lora_block) as block:
+            loss = wrapped(
+                **inputs() | {n: inputs()[n][rows] for n in ("input_ids", "labels")}
+            ).loss
+        (loss + stock(**inputs()).loss).backward()
+        assert_close(*([whole(p.grad) for p in m.parameters()] for m in (patched, stock)))
+        assert (block.call_count, report.limited) == (6, {})
+
+
 def split_by_width(patched, mesh):
     columns = (
         "self_attn.q_proj",
@@ -197,4 +215,4 @@ def transformers_loader(mesh, folder):
 @pytest.mark.parametrize("count", COUNTS)
 def test_ranks_agree_with_one(count, tmp_path):
     checks = [ddp, fsdp, fsdp_in_mixed_precision, tensor_parallel, tensor_parallel_inside_fsdp]
-    check_on_ranks(count, [*checks, sequence_parallel, transformers_loader], tmp_path)
+    check_on_ranks(count, [*checks, lora, sequence_parallel, transformers_loader], tmp_path)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,12 +26,18 @@ _MOST_ENCODINGS = 8192
 _thread = threading.local()
 
 
+@cache
+def _layout(dtype: torch.dtype, block: tuple[int, int]) -> tuple[Any, torch.Tensor]:
+    """Also return an empty tensor to describe. Each new token count asks for these again."""
+    layout = gl.NVMMASharedLayout.get_default_for(list(block), _ELEMENTS[dtype])
+    return layout, torch.empty(0, dtype=dtype, device="meta")
+
+
 def matrix(
     dtype: torch.dtype, shape: tuple[int, int], row_stride: int, block: tuple[int, int]
 ) -> Describe:
     """Return a function that describes such a matrix, starting at a tensor's first element."""
-    layout = gl.NVMMASharedLayout.get_default_for(list(block), _ELEMENTS[dtype])
-    nowhere = torch.empty(0, dtype=dtype, device="meta")
+    layout, nowhere = _layout(dtype, block)
     fields = vars(TensorDescriptor(nowhere, list(shape), [row_stride, 1], list(block), layout))
 
     def describe(tensor: Any) -> Any:
