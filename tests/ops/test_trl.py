@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from dataclasses import fields
 from unittest import mock
 
 import peft
@@ -140,6 +141,7 @@ def test_whoever_reads_dropped_logits_is_told_of_keep_logits(device):
     with warnings.catch_warnings(action="error"):
         output = convert_to_fp32(patched(**inputs, use_cache=False))
         assert isinstance(output, type(stock(**inputs))) and "logits=None" in repr(output)
+        assert [getattr(output, field.name) for field in fields(output)][1] is None
         assert output.get("logits") is None and output[0] is output["loss"] is output.loss
         assert pickle.loads(pickle.dumps(output)).loss == copy.copy(output).loss
     with pytest.warns(UserWarning, match=r"keep_logits=True"):

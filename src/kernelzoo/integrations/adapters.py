@@ -14,8 +14,9 @@ from torch.nn import Dropout, Identity, Linear
 from ..lora.ops import Normed, lora_block
 from ..lora.records import Layer
 from ..runtime import checks
-from ..runtime.dispatch import PLAIN_TYPES, is_eager, is_unhooked, may_autocast
+from ..runtime.dispatch import OPTIONAL_TYPES, PLAIN_TYPES, is_eager, is_unhooked, may_autocast
 from ..runtime.recompute import remembered
+from ..runtime.sharding import is_dtensor
 from .wrappers import held_parameters, linear_obstacle
 
 _SOURCE = "_kernelzoo_source"
@@ -30,11 +31,13 @@ def is_adapted(linear: Any) -> bool:
 
 def _plain(linear: Any) -> dict[str, Any] | str:
     """Return the parameters of an ordinary linear layer, or say how this one differs."""
-    if type(linear) is Linear and type((held := held_parameters(linear))["weight"]) in PLAIN_TYPES:
-        return held
+    if type(linear) is Linear:
+        weight = (held := held_parameters(linear))["weight"]
+        if type(weight) in PLAIN_TYPES or is_dtensor(weight):  # FSDP2 gathers it for each call.
+            return held
     if not hasattr(linear, "weight"):
         return f"is a {type(linear).__name__}"
-    return linear_obstacle(linear, bias=True) or "is sharded or parametrized"
+    return linear_obstacle(linear, bias=True) or "is parametrized"
 
 
 def read(linear: Any) -> Layer | str:
@@ -92,6 +95,8 @@ def _joined(base: dict[str, Any], adapters: list[_Adapter]) -> Layer | str:
     """Several adapters are one, whose rank is the sum of theirs."""
     if any(rate for *_, rate in adapters):
         return "has several active adapters with dropout"
+    if is_dtensor(adapters[0][0]):  # Only a report asks now, and it must start no collective.
+        return Layer(base["weight"], base["bias"], *adapters[0])
     a = torch.cat([a for a, *_ in adapters])
     b = torch.cat([b * scale for _, b, scale, _ in adapters], 1)
     return Layer(base["weight"], base["bias"], a, b)
@@ -115,6 +120,8 @@ def _fusable(linears: list[Any], x: Any) -> list[Any] | None:
     layers, dtype, device = [read(linear) for linear in linears], x.dtype, x.device
     for layer in layers:
         if isinstance(layer, str) or layer.weight.device != device:
+            return None
+        if type(layer.weight) not in PLAIN_TYPES or type(layer.a) not in OPTIONAL_TYPES:
             return None
         own = layer.weight.dtype
         if own != dtype and not (own in checks.FLOATS and _autocast_dtype(x)):

@@ -7,6 +7,7 @@ capping on their way to `loss_function`, so no model needs a rule of its own.
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -251,7 +252,7 @@ def _without_logits(result: Any, unasked: bool) -> Any:
     if not isinstance(result, dict):
         return computed(result)
     kind = type(result)
-    if unasked and not is_compiling() and hasattr(kind, "__post_init__"):
+    if unasked and not is_compiling() and is_dataclass(kind):
         kind = without_logits(kind)
     return kind(**{name: computed(v) for name, v in result.items() if name != "logits"})
 

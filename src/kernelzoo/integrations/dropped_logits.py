@@ -4,6 +4,7 @@ Its `logits` are None, since programs test for that. An error from using None ca
 so reading them gives a warning first.
 """
 
+import sys
 import warnings
 from functools import cache
 from typing import Any
@@ -19,30 +20,24 @@ def without_logits(kind: Any) -> Any:
     """Return a subclass of one of transformers' output classes."""
 
     def read(self: Any) -> Any:
-        if (logits := vars(self).get("logits")) is None and vars(self).get("_is_built"):
+        logits = vars(self).get("logits")
+        # Code that walks over all the fields, as FSDP's does, has no need of this one.
+        if logits is None and "logits" in sys._getframe(1).f_code.co_names:
             warnings.warn(f"logits is None: {_ADVICE}", stacklevel=2)
         return logits
 
     def write(self: Any, logits: Any) -> None:
         vars(self)["logits"] = logits
 
-    def build(self: Any) -> None:
-        kind.__post_init__(self)
-        vars(self)["_is_built"] = True
-
     def item(self: Any, key: Any) -> Any:
         if key == "logits" and key not in self:
             raise KeyError(_ADVICE)
         return kind.__getitem__(self, key)
 
-    def plain(self: Any) -> Any:
-        return kind(**self)
-
     members = {
         "logits": property(read, write),
-        "__post_init__": build,
         "__getitem__": item,
-        "__repr__": lambda self: repr(plain(self)),
-        "__reduce__": lambda self: plain(self).__reduce__(),
+        "__repr__": lambda self: repr(kind(**self)),
+        "__reduce__": lambda self: kind(**self).__reduce__(),
     }
     return type(kind.__name__, (kind,), members)

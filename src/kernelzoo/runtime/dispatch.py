@@ -13,7 +13,7 @@ NAMESPACE = __name__.split(".")[-3]
 """Of the custom ops. A build for `kernels` has its own package name, and so its own ops."""
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-_OPTIONAL_TYPES = PLAIN_TYPES | {type(None)}
+OPTIONAL_TYPES = PLAIN_TYPES | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 """Whether a function transform of `torch.func` is running."""
@@ -48,7 +48,7 @@ def is_eager(tensors: Iterable[object], optional: Iterable[object] = ()) -> bool
     return (
         not is_compiling()
         and PLAIN_TYPES.issuperset(map(type, tensors))
-        and (not optional or _OPTIONAL_TYPES.issuperset(map(type, optional)))
+        and (not optional or OPTIONAL_TYPES.issuperset(map(type, optional)))
         and not (_dispatch_modes() or transforming() or _jit_tracing())
         and forward_ad._current_level < 0
     )
