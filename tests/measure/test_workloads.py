@@ -6,11 +6,15 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
+from benchmarks import peers, steps
 from benchmarks.bench_gemma import Gemma3Step
 from benchmarks.bench_llama import FullLlamaStep, LlamaStep
+from benchmarks.fine_tuning import Lora
 from kernelzoo.runtime.plans import forget_plans
+from kernelzoo_bench.case import Draw
 from kernelzoo_bench.cli.main import main
 from kernelzoo_bench.measure import workloads
 from kernelzoo_bench.measure.waiting import WaitedCall
@@ -117,10 +121,41 @@ def tiny_llama(tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize("kernels", ["stock", "norm+loss", "all"])
+@pytest.mark.parametrize("kernels", ["stock", "norm+loss", "all", "all+in_backward"])
 def test_the_step_of_a_model_that_the_user_names(tiny_llama, kernels):
     measurement = measure(LlamaStep().case(tiny_llama, 2, 2, 24, kernels))
     assert (measurement.status, measurement.tokens) == ("ok", 48)
+
+
+def test_the_lora_step_is_judged_and_leaves_the_model_as_it_was(tiny_llama, monkeypatch):
+    workload = steps.step(tiny_llama, 2, 2, 24, "all", Lora(4, 0.1))
+    job = workload.build(Draw(DEVICE))
+
+    def state():
+        return [(p.dtype, p.requires_grad, p.grad, p.sum().item()) for p in job.model.parameters()]
+
+    before = state()
+    assert len(workload.truth(job)) == len(workload.probe(job, workload.ours)) == 16
+    assert state() == before and all(module.training for module in job.model.modules())
+    assert measure(workload).status == "ok"
+    monkeypatch.setattr("kernelzoo.lora.blocks._Shared.input_gradient", no_gradient)
+    assert measure(workload).status == "wrong"
+
+
+def no_gradient(shared, *others):
+    return shared.new_input().zero_()
+
+
+def test_the_compiled_peer_compiles_each_layer_and_undoes_that(tiny_llama, monkeypatch):
+    monkeypatch.setattr(peers, "liger_cross_entropy", lambda in_place: F.cross_entropy)
+    workload = LlamaStep().case(tiny_llama, 2, 2, 24, "all")
+    model = workload.build(Draw(DEVICE)).model
+    stock_loss = model.loss_function
+    with workload.peers["compile_liger"]().kernels(model):
+        assert all(layer._compiled_call_impl for layer in model.model.layers)
+        assert model.loss_function is not stock_loss
+    assert not any(layer._compiled_call_impl for layer in model.model.layers)
+    assert model.loss_function is stock_loss
 
 
 def without_activation(x, gate, up, down, activation):
