@@ -232,19 +232,17 @@ def test_unaligned_weights_and_graph_capture(cuda):
     assert torch.stack(results).isfinite().all() and not torch.equal(*results)
 
 
-def both_blocks(rows, hidden, width, dropout):
-    x = torch.empty(rows, hidden, dtype=torch.bfloat16, requires_grad=True)
-    for activation in (None, "silu"):
-        shapes = mlp_shapes(hidden, width) if activation else [(hidden, hidden)] * 3
-        layers = make_layers("cpu", torch.bfloat16, shapes, (16, 16, 16), dropout)
-        with_gradients(lora_block(x, layers, activation), x, layers)
+def an_mlp(rows, rank, dropout):
+    x = torch.empty(rows, 256, dtype=torch.bfloat16, requires_grad=True)
+    layers = make_layers("cpu", torch.bfloat16, mlp_shapes(256, 512), (rank, 0, rank), dropout)
+    with_gradients(lora_block(x, layers, "silu"), x, layers)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("capability", "dropout"), [(90, 0.0), (80, 0.1)])
-def test_compiles_without_spills(capability, dropout):
-    rows = 2048 if capability == 90 else 16  # Elsewhere the CPU runs what cuBLAS would.
-    launches = offline_gpu.in_subprocess(capability, both_blocks, rows, 2048, 2048, dropout)
+@pytest.mark.parametrize(("capability", "rank", "dropout"), [(90, 16, 0.0), (80, 64, 0.1)])
+def test_compiles_without_spills(capability, rank, dropout):
+    launches = offline_gpu.in_subprocess(capability, an_mlp, 2048, rank, dropout)
     assert [own.name for own in launches if own.spilled_bytes or own.serialised] == []
+    assert all(("griddepcontrol.wait" in own.ptx) == own.pdl for own in launches)
     names = {own.name for own in launches}
     assert ("lora_linear_tma" in names, "lora_add_dropped" in names) == (not dropout, bool(dropout))

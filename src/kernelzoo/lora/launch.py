@@ -110,11 +110,12 @@ class Steps:
 
     def _low_rank(self, products: list[Job], packs: list[Job]) -> tuple[Launch, Launch, Any]:
         """Return the two launches, and an allocator of the partial sums between them."""
-        group, tiling = self._group, self._tiling(products, tiles.SHRINK)
+        group, tile = self._group, tiles.shrink(max(job.columns for job in products))
+        tiling = self._tiling(products, tile)
         down, across = ceil_div(group.rows, tiling.rows), len(products) * tiling.rank_blocks
         splits = tiles.splits(self._device, down * across, max(job.width for job in products))
         grid, jobs = (down, splits, across), _slots("JOB", products)
-        shrink = self._launch(kernels.lora_shrink, grid, tiles.SHRINK, TILE=tiling, **jobs)
+        shrink = self._launch(kernels.lora_shrink, grid, tile, TILE=tiling, **jobs)
         packing = self._tiling(packs, tiles.PACK)
         programs = ceil_div(group.rows * group.columns, tiles.SUMS) + sum(
             ceil_div(job.width, packing.block) * ceil_div(job.columns, packing.ranks)
@@ -203,7 +204,7 @@ class Steps:
         }
         of_a = [replace(job, activation=activation, **dense) for job in self._of_a]
         of_b = [replace(job, column_stride=job.rank, rank_stride=1) for job in self._of_b]
-        tile = tiles.GATED_GRADIENT if activation else tiles.GRADIENT
+        tile = tiles.COMPUTED_GRADIENT if activation or self._group.drops else tiles.GRADIENT
         tiling, jobs = self._tiling(of_a, tile), _slots("A", of_a) | _slots("B", of_b)
         grid = sum(ceil_div(job.width, tile.block) for job in of_a + of_b), tiling.rank_blocks
         return self._launch(kernels.lora_adapter_gradients, grid, tile, TILE=tiling, **jobs)

@@ -22,14 +22,20 @@ class Tile(NamedTuple):
 SHRINK = Tile(64, 128, stages=3)
 PACK = Tile(1, 128)
 GRADIENT = Tile(128, 64, stages=3)
-GATED_GRADIENT = Tile(64, 64, stages=3)
-ADD_DROPPED = Tile(64, 64)
+# Where an operand is computed in registers, ptxas serialises wgmma. Under 64 rows Triton uses mma.
+COMPUTED_GRADIENT = Tile(128, 32, stages=4)
+ADD_DROPPED = Tile(32, 128)
 _PROGRAMS_PER_SM = 3
 
 
 def ranks(columns: int) -> int:
     """How much of an adapter's rank a program takes."""
     return min(64, power_of_two(columns))
+
+
+def shrink(columns: int) -> Tile:
+    """A high rank in fp32 would not leave room for the stages in 99 KiB of shared memory."""
+    return SHRINK if columns <= 32 else SHRINK._replace(block=64)
 
 
 def splits(device: Device, programs: int, width: int) -> int:
