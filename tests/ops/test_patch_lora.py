@@ -77,6 +77,13 @@ def test_adapters_added_after_patching(device, calls, settings, expected):
     assert (calls(), report.limited) == (expected * 2, {})
 
 
+def test_a_second_derivative_raises(device):
+    model = pair(device)[1].model
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    with pytest.raises(RuntimeError, match="no second derivative; unpatch"):
+        torch.autograd.grad(model(**batch(device)).loss, trained, create_graph=True)
+
+
 def test_biases_may_train(device):
     stock, report = pair(device, "qwen2", bias="all")
     assert_trains_alike(stock, report.model, batch(device))

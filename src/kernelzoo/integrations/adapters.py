@@ -141,10 +141,13 @@ def fused(layers: list[Layer], x: Tensor, activation: str | None = None) -> tupl
     if dtype := _autocast_dtype(x):
         x = x if x.dtype == dtype else x.to(dtype)
         layers = [each if each.weight.dtype == dtype else _cast(each, dtype) for each in layers]
-    source: Normed | None = None if is_compiling() else x.__dict__.get(_SOURCE)
-    if source and (x.is_inference() or x._version):  # It may have been overwritten.
-        source = None
-    return lora_block(x, layers, activation, source)
+    return lora_block(x, layers, activation, source_of(x))
+
+
+def source_of(x: Any) -> Normed | None:
+    source: Normed | None = None if is_compiling() else getattr(x, _SOURCE, None)
+    # A write in place would have made it something else.
+    return source if source and not (x.is_inference() or x._version) else None
 
 
 def _cast(layer: Layer, dtype: torch.dtype) -> Layer:

@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Module
 from torch.nn.functional import gelu, silu
 
 from ..mlp.activation_ops import gated_activation
 from ..mlp.ops import gated_mlp
 from ..runtime.dispatch import is_unhooked
-from ..runtime.op_routes import records_gradient
 from ..runtime.recompute import remembered
 from ..runtime.sharding import dtensors
 from . import adapters
@@ -152,11 +150,10 @@ def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     route = remembered(mlp, _route(mlp, recipe, linears, plain))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
-    if len(linears) == 3 and (
-        route == "activation" or (route == "fused" and _is_frozen(linears, x))
-    ):
+    adapted = route == "activation" or (route == "fused" and _is_frozen(linears, x))
+    if adapted and len(linears) == 3:
         layers = adapters.fusable(mlp._modules, linears, x)
-        if layers and layers[0].bias is None and layers[1].bias is None and layers[2].bias is None:
+        if layers and all(layer.bias is None for layer in layers):
             return adapters.fused(layers, x, recipe.activation)[0]
     if route == "activation":
         gate, up = _gate_and_up(recipe, [adapters.call(each, x) for each in linears[:-1]], -1)
@@ -178,16 +175,17 @@ def _gate_and_up(recipe: Recipe, tensors: list[Tensor], axis: int) -> tuple[Tens
 
 
 def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None) -> Any:
-    """Return a route's name, or the tensor parallelism of the first and the last layer."""
+    """Return a route's name, or the tensor parallelism of the first and the last layer.
+
+    Adapters that can be fused are found later, among those with the route "activation".
+    """
     if _changed_child(mlp, recipe):
         return "stock"
     if plain:
         return "fused" if all(bias is None for bias in plain[len(linears) :]) else "activation"
-    if (
-        len(linears) == 3
-        and not adapters.is_adapted(linears[0])
-        and not first_obstacle(mlp, recipe.linears)
-    ):
+    if adapters.is_adapted(linears[0]):
+        return "activation"
+    if len(linears) == 3 and not first_obstacle(mlp, recipe.linears):
         gate, up, down = [parallel_of(linear) for linear in linears]
         by_columns = gate and gate == up and gate.style == "column" and gate.splits_output
         if by_columns and down and down.style == "row" and down.given == (dtensors().Shard(-1),):
@@ -196,8 +194,8 @@ def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None
 
 
 def _is_frozen(linears: list[Any], x: Tensor) -> bool:
-    """Whether gradients only pass through. The adapters' route then spares keeping x."""
-    if is_compiling() or not records_gradient(x):
+    """Whether gradients only pass through a decoder layer's MLP, which then need not keep x."""
+    if not (adapters.source_of(x) and x.requires_grad):
         return False
     return not any(held_parameters(linear)["weight"].requires_grad for linear in linears)
 
