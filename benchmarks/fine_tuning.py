@@ -198,29 +198,28 @@ def probe(job: Job, implementation: Any) -> Outputs:
 
     Dropout is off for this, since each implementation draws masks of its own.
     """
-    watched, gradients = _watched(job.model), dict[Tensor, Tensor]()
+    watched = _watched(job.model)
     originals = [weight.detach().clone() for weight in watched]
     dropouts = [module for module in job.model.modules() if isinstance(module, torch.nn.Dropout)]
     with ExitStack() as after:
         after.callback(job.model.zero_grad)
         for weight, original in zip(watched, originals, strict=True):
             after.callback(weight.detach().copy_, original)
-            after.enter_context(weight.register_hook(partial(_note, gradients, weight)))
         for dropout in dropouts:
             after.callback(dropout.eval().train)
-        optimizer = implementation.optimizer(watched, lr=_PROBE_LEARNING_RATE)
-        after.callback(_close, optimizer)
         with implementation.kernels(job.model):
             loss = _forward_and_backward(job, job.probe_batch)
+            gradients = [_sample(weight.grad) for weight in watched]
+            optimizer = implementation.optimizer(watched, lr=_PROBE_LEARNING_RATE)
+            after.callback(_close, optimizer)
+            if hasattr(optimizer, "close"):  # It updates during a backward pass, so it needs one.
+                job.model.zero_grad()
+                _forward_and_backward(job, job.probe_batch)
         optimizer.step()
         updates = [_sample(w) - _sample(old) for w, old in zip(watched, originals, strict=True)]
         # One number's error is luck, so it is held only to a rounding of the model's dtype.
         loss = loss.to(job.model.lm_head.weight.dtype)
-        return loss, *[gradients[weight] for weight in watched], torch.cat(updates)
-
-
-def _note(gradients: dict[Tensor, Tensor], weight: Tensor, gradient: Tensor) -> None:
-    gradients[weight] = _sample(gradient)
+        return loss, *gradients, torch.cat(updates)
 
 
 def truth(job: Job) -> Outputs:

@@ -25,7 +25,7 @@ REVIEWED = {
     "benchmarks/bench_norm.py": "100d7b9e",
     "benchmarks/bench_optim.py": "71933254",
     "benchmarks/bench_rope.py": "371f41a2",
-    "benchmarks/fine_tuning.py": "044aa045",
+    "benchmarks/fine_tuning.py": "16234c51",
     "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",
     "benchmarks/llama_peers.py": "6fc1ab7d",

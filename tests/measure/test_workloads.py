@@ -138,7 +138,7 @@ def test_the_lora_step_is_judged_and_leaves_the_model_as_it_was(tiny_llama, monk
     assert len(workload.truth(job)) == len(workload.probe(job, workload.ours)) == 16
     assert state() == before and all(module.training for module in job.model.modules())
     assert measure(workload).status == "ok"
-    monkeypatch.setattr("kernelzoo.lora.blocks._Shared.input_gradient", no_gradient)
+    monkeypatch.setattr("kernelzoo.linear.blocks._Shared.input_gradient", no_gradient)
     assert measure(workload).status == "wrong"
 
 
@@ -158,15 +158,11 @@ def test_the_compiled_peer_compiles_each_layer_and_undoes_that(tiny_llama, monke
     assert model.loss_function is stock_loss
 
 
-def without_activation(x, gate, up, down, activation):
-    return (x @ gate.T * (x @ up.T)) @ down.T
-
-
 @pytest.mark.parametrize(
     "fault",
     [
         ("kernelzoo.optim.AdamW._step", lambda self: None),
-        ("kernelzoo.integrations.mlps.gated_mlp", without_activation),
+        ("kernelzoo.linear.blocks._Shared.input_gradient", no_gradient),
     ],
 )
 def test_a_broken_optimizer_or_kernel_makes_the_step_wrong(tiny_llama, monkeypatch, fault):

@@ -7,8 +7,11 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import kernelzoo as kz
-from kernelzoo.optim import in_backward
+from kernelzoo.linear.ops import linear_block
+from kernelzoo.linear.records import Layer
+from kernelzoo.optim import in_backward, in_gemm
 
+from . import offline_gpu
 from .promises import assert_same_bits
 from .test_patch import batch, pair
 
@@ -65,18 +68,96 @@ def test_gradients_are_freed_as_the_pass_goes_on(device):
     assert [p.grad for p in model.parameters()] == [None] * 6
 
 
-@pytest.mark.gpu
-def test_the_second_stream_races_with_nothing():
-    results = []
+def weights_and_loss(device, dtype=torch.float32, tokens=5, rows=8, width=8):
+    torch.manual_seed(0)
+    weights = [torch.nn.Parameter(torch.randn(rows, width, device=device).to(dtype)) for _ in "ab"]
+    x, grad = (torch.randn(1, tokens, n, device=device).to(dtype) for n in (width, rows))
+    layers = [Layer(weight) for weight in weights]
+    return weights, lambda: (torch.sub(*linear_block(x, layers)) * grad).sum()
+
+
+def double_in_place(grad):
+    grad.mul_(2)
+
+
+USES = {
+    "once": lambda weights, loss: loss(),
+    "twice": lambda weights, loss: loss() + 2 * loss(),
+    "elsewhere": lambda weights, loss: weights[0].square().sum() + loss(),
+    "hook": lambda weights, loss: weights[0].register_hook(torch.neg) and loss(),
+    "writing hook": lambda weights, loss: weights[0].register_hook(double_in_place) and loss(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_gradients_gemm_waits_for_the_optimizer_unless_something_reads_it(device, use):
+    results, waited = [], []
+
+    def note(product, *others):
+        waited.append(product)
+        return False
+
     for kind in (kz.optim.AdamW, kz.optim.AdamWInBackward):
-        model, x = chain("cuda", 4096)
-        optimizer = kind(model.bfloat16().parameters())
-        for _ in range(10):
-            model(x.bfloat16()).square().mean().backward()
+        weights, loss = weights_and_loss(device)
+        optimizer = kind(weights)
+        with mock.patch.object(in_gemm, "update", note):
+            USES[use](weights, loss).backward()
+        optimizer.step()
+        results.append((weights, optimizer.state_dict()))
+    assert_same_bits(*results)
+    assert len(waited) == {"once": 2, "twice": 0}.get(use, 1)
+    assert {type(grad) for grad in torch.autograd.grad(loss(), weights)} == {torch.Tensor}
+    optimizer.close()
+    loss().backward()
+    assert {type(weight.grad) for weight in weights} == {torch.Tensor}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "rows", "width", "tensor_rate"),
+    [
+        (torch.bfloat16, 512, 4096, 4096, False),
+        (torch.bfloat16, 4096, 14336, 4096, True),
+        (torch.bfloat16, 2051, 4488, 904, False),
+        (torch.float16, 65, 200, 72, False),
+    ],
+)
+def test_an_update_in_the_gemm_is_adamws_but_for_rare_roundings(
+    cuda, dtype, tokens, rows, width, tensor_rate
+):
+    results = []
+    for kind in (kz.optim.AdamW, kz.optim.AdamWInBackward, kz.optim.AdamWInBackward):
+        weights, loss = weights_and_loss("cuda", dtype, tokens, rows, width)
+        rate = torch.tensor(0.05, device="cuda") if tensor_rate else 0.05
+        optimizer = kind(weights, lr=rate, betas=(0.8, 0.9), eps=0.1, weight_decay=1.0)
+        for _ in range(3):
+            loss().backward()
             optimizer.step()
             optimizer.zero_grad()
-        results.append(model.state_dict())
-    assert_same_bits(*results)
+        in_gemms = kind is kz.optim.AdamWInBackward and torch.cuda.get_device_capability() == (9, 0)
+        assert bool(optimizer._plans) != in_gemms
+        results.append([t.detach() for w in weights for t in (w, *optimizer.state[w].values())])
+    assert_same_bits(*results[1:])
+    for expected, found in zip(*results[:2], strict=True):
+        assert (found != expected).float().mean() < 0.02
+        assert (found - expected).abs().max() <= 4 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+def two_steps(tokens):
+    weights, loss = weights_and_loss("cpu", torch.bfloat16, tokens, 4096, 1024)
+    optimizer = kz.optim.AdamWInBackward(weights)
+    for _ in range(2):
+        loss().backward()
+        optimizer.step()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tokens", [128, 2048])
+def test_the_update_in_the_gemm_compiles_without_spills(tokens):
+    launches = offline_gpu.in_subprocess(90, two_steps, tokens)
+    ours = [own for own in launches if own.name.startswith("adamw")]
+    assert [own.name for own in ours] == ["adamw_prepare_one", "adamw_weight_gradient_tma"] * 4
+    assert not any(own.spilled_bytes or own.serialised for own in ours)
 
 
 MISUSES = {

@@ -16,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import kernelzoo as kz
 from examples import fine_tune
 from kernelzoo.integrations import projections
-from kernelzoo.norm.projections import normed_projections
 
 from .promises import Passing
 
@@ -250,9 +249,9 @@ def test_skip_logits(device):
 
 
 def fused_projections(model, inputs):
-    with mock.patch.object(projections, "normed_projections", wraps=normed_projections) as spy:
+    with mock.patch.object(projections, "normed_block", wraps=projections.normed_block) as spy:
         model(**inputs)
-    return spy.call_count
+    return sum(call.args[1] is None for call in spy.call_args_list)
 
 
 def test_asking_for_hidden_states_does_not_end_a_fusion(device):

@@ -1,6 +1,7 @@
 """Patched models with PEFT's adapters, against stock ones."""
 
 import copy
+from contextlib import contextmanager
 from unittest import mock
 
 import peft
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import kernelzoo as kz
-from kernelzoo.integrations import adapters
+from kernelzoo.integrations import adapters, projections
 
 from .promises import Passing
 from .test_patch import (
@@ -39,10 +40,26 @@ def pair(device, family="llama", dtype=torch.float32, **settings):
     return stock, kz.patch(copy.deepcopy(stock))
 
 
+@contextmanager
+def fused_blocks():
+    found = []
+
+    def spy(owner, name, place):
+        def call(*arguments):
+            found.append((len(arguments[place]), arguments[place + 1]))
+            return stock(*arguments)
+
+        stock = getattr(owner, name)
+        return mock.patch.object(owner, name, call)
+
+    with spy(adapters, "linear_block", 1), spy(projections, "normed_block", 3):
+        yield found
+
+
 @pytest.fixture
 def calls():
-    with mock.patch.object(adapters, "lora_block", wraps=adapters.lora_block) as block:
-        yield lambda: [(len(call.args[1]), call.args[2]) for call in block.call_args_list]
+    with fused_blocks() as found:
+        yield lambda: found
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -67,7 +84,7 @@ def test_every_adapter_is_fused_and_trains_evaluates_and_generates_as_stock(devi
             {"use_rslora": True, "rank_pattern": {"k_proj": 20}, "alpha_pattern": {"up_proj": 1}},
             ALL,
         ),
-        ({"target_modules": None}, [(3, None), (3, "silu")]),
+        ({"target_modules": None}, ALL),
         ({"target_modules": ["o_proj", "up_proj"]}, ALL),
     ],
 )
@@ -228,7 +245,7 @@ def test_compiles_as_one_graph_with_the_adapters_fused(device):
     assert_trains_alike(stock, report.model, inputs, use_cache=False)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         report.model(**inputs, use_cache=False)
-    assert [event.name for event in profile.events()].count("kernelzoo::lora_block") == 6
+    assert [event.name for event in profile.events()].count("kernelzoo::linear_block") == 6
 
 
 def test_a_layer_keeps_neither_normed_nor_hidden_values(device):

@@ -15,21 +15,23 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 import kernelzoo as kz
-from kernelzoo.integrations import adapters, causal_loss, mlps, projections, residual, rotary
+from kernelzoo.integrations import causal_loss, mlps, projections, residual, rotary
 
 from .ranks import COUNTS, DEVICE, check_on_ranks
 from .test_patch import assert_close, batch, build
-from .test_patch_lora import adapted
+from .test_patch_lora import adapted, fused_blocks
 from .test_sharded_ops import whole
 
 FUSIONS = {
     "gated_mlp": mlps,
     "add_rms_norm": residual,
-    "normed_projections": projections,
+    "normed_block": projections,
     "rope": rotary,
     "head_loss": causal_loss,
 }
-EVERYTHING = dict.fromkeys(FUSIONS, 2) | {"head_loss": 1}
+EVERYTHING = {"normed_block": 4, "rope": 2, "head_loss": 1}
+SPLIT = dict.fromkeys(FUSIONS, 2) | {"head_loss": 1}
+"""Under tensor parallelism, an MLP is a step of its own."""
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def assert_trains_alike(stock, patched, report, rows=slice(None), fusions=EVERYT
             optimizer.step()
             optimizer.zero_grad()
     assert not report.skipped
-    assert bool(report.limited) == (fusions != EVERYTHING), report.limited
+    assert bool(report.limited) == ("normed_block" not in fusions), report.limited
     with torch.no_grad():
         ours, theirs = patched.eval()(**own, skip_logits=True), stock.eval()(**own)
         assert_close((ours.loss, whole(patched(**own).logits)), (theirs.loss, theirs.logits))
@@ -123,13 +125,13 @@ def lora(mesh, folder):
         if sharded:
             shard(patched.base_model.model, mesh)
         wrapped = patched if sharded else torch.nn.parallel.DistributedDataParallel(patched)
-        with mock.patch.object(adapters, "lora_block", wraps=adapters.lora_block) as block:
+        with fused_blocks() as blocks:
             loss = wrapped(
                 **inputs() | {n: inputs()[n][rows] for n in ("input_ids", "labels")}
             ).loss
         (loss + stock(**inputs()).loss).backward()
         assert_close(*([whole(p.grad) for p in m.parameters()] for m in (patched, stock)))
-        assert (block.call_count, report.limited) == (6, {})
+        assert (len(blocks), report.limited) == (6, {})
 
 
 def split_by_width(patched, mesh):
@@ -152,7 +154,7 @@ def tensor_parallel(mesh, folder):
     for family in ("qwen2", "granite", "gemma2"):
         settings = {"tie_word_embeddings": False, "logits_scaling": 3.0}
         patched = split_by_width(model(family, **settings), mesh)
-        assert_trains_alike(model(family, **settings), patched, kz.patch(patched))
+        assert_trains_alike(model(family, **settings), patched, kz.patch(patched), fusions=SPLIT)
 
 
 def tensor_parallel_inside_fsdp(mesh, folder):
@@ -160,7 +162,7 @@ def tensor_parallel_inside_fsdp(mesh, folder):
     grid = init_device_mesh(DEVICE, shape, mesh_dim_names=("data", "width"))
     report = kz.patch(model())
     shard(split_by_width(report.model, grid["width"]), grid["data"], head=True)
-    assert_trains_alike(model(), report.model, report, share(grid["data"]))
+    assert_trains_alike(model(), report.model, report, share(grid["data"]), SPLIT)
 
 
 def sequence_parallel(mesh, folder):
@@ -189,7 +191,7 @@ def sequence_parallel(mesh, folder):
 
     report.model.model.layers[0].register_forward_pre_hook(keep_own_rows, with_kwargs=True)
     # The rows are gathered between the first norm and the projections.
-    fusions = {name: count for name, count in EVERYTHING.items() if name != "normed_projections"}
+    fusions = {name: count for name, count in SPLIT.items() if name != "normed_block"}
     assert_trains_alike(model(), report.model, report, fusions=fusions)
 
 
@@ -209,7 +211,8 @@ def transformers_loader(mesh, folder):
                 patched = transformers.AutoModelForCausalLM.from_pretrained(
                     folder / family, distributed_config=config
                 ).train()
-            assert_trains_alike(model(family), patched, kz.patch(patched), rows)
+            fusions = SPLIT if kind == "tp_size" else EVERYTHING
+            assert_trains_alike(model(family), patched, kz.patch(patched), rows, fusions)
 
 
 @pytest.mark.parametrize("count", COUNTS)

@@ -11,16 +11,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Dropout, Identity, Linear
 
-from ..lora.ops import Normed, lora_block
-from ..lora.records import Layer
+from ..linear.ops import linear_block
+from ..linear.records import Layer
 from ..runtime import checks
 from ..runtime.dispatch import OPTIONAL_TYPES, PLAIN_TYPES, is_eager, is_unhooked, may_autocast
-from ..runtime.recompute import remembered
+from ..runtime.recompute import remembered_if_any
 from ..runtime.sharding import is_dtensor
 from .wrappers import held_parameters, linear_obstacle
 
-_SOURCE = "_kernelzoo_source"
-"""The attribute in which a norm's result keeps a `Normed`."""
 _PEFT = "peft.tuners.lora"
 _PEFT_LAYERS = f"{_PEFT}.layer"
 
@@ -107,12 +105,10 @@ def fusable(owner: object, linears: list[Any], x: Any) -> list[Layer] | None:
 
     A recomputation gets the answer that `owner` got at first.
     """
-    layers = _fusable(linears, x)
-    first = remembered(owner, layers)
-    return first and (layers or first)
+    return remembered_if_any(owner, layers_for(linears, x))
 
 
-def _fusable(linears: list[Any], x: Any) -> list[Any] | None:
+def layers_for(linears: list[Any], x: Any) -> list[Any] | None:
     if not (is_eager((x,)) or (is_compiling() and type(x) is Tensor)):
         return None
     if x.dtype not in checks.FLOATS or not x.numel():
@@ -141,13 +137,14 @@ def fused(layers: list[Layer], x: Tensor, activation: str | None = None) -> tupl
     if dtype := _autocast_dtype(x):
         x = x if x.dtype == dtype else x.to(dtype)
         layers = [each if each.weight.dtype == dtype else _cast(each, dtype) for each in layers]
-    return lora_block(x, layers, activation, source_of(x))
+    return linear_block(x, layers, activation)
 
 
-def source_of(x: Any) -> Normed | None:
-    source: Normed | None = None if is_compiling() else getattr(x, _SOURCE, None)
-    # A write in place would have made it something else.
-    return source if source and not (x.is_inference() or x._version) else None
+def needs_no_cast(layers: list[Layer], x: Tensor) -> bool:
+    dtype = x.dtype
+    if _autocast_dtype(x) not in (None, dtype):
+        return False
+    return all([layer.weight.dtype == dtype for layer in layers])  # noqa: C419 (it is quicker)
 
 
 def _cast(layer: Layer, dtype: torch.dtype) -> Layer:
@@ -155,17 +152,15 @@ def _cast(layer: Layer, dtype: torch.dtype) -> Layer:
     return Layer(layer.weight.to(dtype), bias, *layer[2:])
 
 
-def mark_source(normed: Tensor, x: Tensor, settings: tuple[Tensor, float, float]) -> None:
-    """Note that `normed` is the norm of x, so that a fused layer need not keep it."""
-    if not is_compiling() and type(normed) is Tensor and torch.is_grad_enabled():
-        normed.__dict__[_SOURCE] = Normed(x, *settings)
-
-
 def call(linear: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for a call of any linear layer."""
-    if is_adapted(linear) and not (args or kwargs) and (layers := fusable(linear, [linear], x)):
+    """Stand in for a call of a linear layer."""
+    if not (args or kwargs) and (layers := fusable(linear, [linear], x)):
         return fused(layers, x)[0]
     return linear(x, *args, **kwargs)
+
+
+def call_adapted(linear: Any, x: Any) -> Any:
+    return call(linear, x) if is_adapted(linear) else linear(x)
 
 
 def unfused(parent: Any, names: tuple[str, ...]) -> str | None:

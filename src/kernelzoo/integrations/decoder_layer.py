@@ -1,4 +1,4 @@
-"""A decoder layer whose norms are fused with the residual adds and the attention's projections.
+"""A decoder layer whose norms are fused with the residual adds and the linear layers.
 
 The layer's own `forward` runs on a lazy residual stream. An add waits until the norm after it is
 called, so whatever else the layer does, such as scaling what it adds, stays as it is.
@@ -6,9 +6,10 @@ called, so whatever else the layer does, such as scaling what it adds, stays as 
 
 import inspect
 from functools import partial, wraps
-from itertools import product
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
@@ -31,6 +32,8 @@ class Recipe(NamedTuple):
     attention: str | None
     """The child that takes the first norm's result, if it has `projections`."""
     projections: tuple[str, ...]
+    mlp: tuple[str, str] | None
+    """The last of the `added` norms and the child that takes its result, which may be an MLP."""
 
 
 class _Call(NamedTuple):
@@ -109,7 +112,8 @@ def _recipe(layer: Any, calls: list[_Call]) -> Recipe:
     added = tuple(name for name, after_add in on_stream.items() if after_add)
     if not (added or attention):
         raise Mismatch("none of its norms comes after a residual add or before the projections")
-    return Recipe(tuple(on_stream), added, attention, linears)
+    pairs = [(a.name, b.name) for a, b in pairwise(calls) if a.after_add and b.input is a.output]
+    return Recipe(tuple(on_stream), added, attention, linears, pairs[-1] if pairs else None)
 
 
 def members(stock: Any) -> dict[str, Any]:
@@ -123,6 +127,10 @@ def members(stock: Any) -> dict[str, Any]:
         children = dict(self._modules)  # A view finds them faster than the module does.
         for name in recipe.norms:
             children[name] = StandIn(children[name], normed)
+        if recipe.mlp and torch.is_grad_enabled() and not is_compiling():
+            before, name = recipe.mlp
+            mlp = children[name] = projections.ComputedMlp(children[name])
+            children[before] = StandIn(self._modules[before], mlp.after)
         ahead = None
         if recipe.attention:
             norm, attention = self._modules[recipe.norms[0]], children[recipe.attention]

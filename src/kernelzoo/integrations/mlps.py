@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import gelu, silu
 
+from ..linear.records import Layer
 from ..mlp.activation_ops import gated_activation
 from ..mlp.ops import gated_mlp
 from ..runtime.dispatch import is_unhooked
-from ..runtime.recompute import remembered
+from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors
 from . import adapters
-from .forwards import positional, stock_class
+from .forwards import RECIPE, positional, stock_class
 from .probing import Mismatch, agree, observe, parameter_names, pattern, replica
 from .wrappers import (
     computes_the_same,
     first_obstacle,
-    held_parameters,
     parallel_of,
     plain_parameters,
 )
@@ -150,17 +150,16 @@ def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     route = remembered(mlp, _route(mlp, recipe, linears, plain))
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
-    adapted = route == "activation" or (route == "fused" and _is_frozen(linears, x))
-    if adapted and len(linears) == 3:
-        layers = adapters.fusable(mlp._modules, linears, x)
-        if layers and all(layer.bias is None for layer in layers):
-            return adapters.fused(layers, x, recipe.activation)[0]
     if route == "activation":
-        gate, up = _gate_and_up(recipe, [adapters.call(each, x) for each in linears[:-1]], -1)
+        if layers := remembered_if_any(mlp._modules, as_block(linears, x)):
+            return adapters.fused(layers, x, recipe.activation)[0]
+        gate, up = _gate_and_up(
+            recipe, [adapters.call_adapted(each, x) for each in linears[:-1]], -1
+        )
         if gate.dtype != up.dtype:  # One of them has an adapter in a wider dtype.
             dtype = torch.promote_types(gate.dtype, up.dtype)
             gate, up = gate.to(dtype), up.to(dtype)
-        return adapters.call(linears[-1], gated_activation(gate, up, recipe.activation))
+        return adapters.call_adapted(linears[-1], gated_activation(gate, up, recipe.activation))
     *first, down = plain[: len(linears)] if plain else [linear.weight for linear in linears]
     weights = *_gate_and_up(recipe, first, 0), down
     if route == "fused":
@@ -193,11 +192,16 @@ def _route(mlp: Any, recipe: Recipe, linears: list[Any], plain: list[Any] | None
     return "activation"
 
 
-def _is_frozen(linears: list[Any], x: Tensor) -> bool:
-    """Whether gradients only pass through a decoder layer's MLP, which then need not keep x."""
-    if not (adapters.source_of(x) and x.requires_grad):
-        return False
-    return not any(held_parameters(linear)["weight"].requires_grad for linear in linears)
+def as_block(linears: list[Any], x: Tensor) -> list[Layer] | None:
+    layers = adapters.layers_for(linears, x) if len(linears) == 3 else None
+    return layers if layers and layers[0].bias is layers[1].bias is layers[2].bias is None else None
+
+
+def replaceable(mlp: Any) -> Recipe | None:
+    """Return the recipe of a replaced MLP, if a call of it would do nothing but that."""
+    recipe = vars(mlp).get(RECIPE)
+    fits = type(recipe) is Recipe and is_unhooked(mlp) and not _changed_child(mlp, recipe)
+    return recipe if fits else None
 
 
 def _changed_child(mlp: Any, recipe: Recipe) -> str | None:

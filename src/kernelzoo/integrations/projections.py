@@ -1,4 +1,4 @@
-"""A decoder layer's first norm and its attention's projections, computed ahead as one step."""
+"""A decoder layer's norms, each computed as one step with the linear layers that come after it."""
 
 from typing import Any
 
@@ -7,21 +7,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Linear
 
-from ..norm.projections import normed_projections
-from ..runtime.dispatch import autocasting, is_eager, is_unhooked
-from ..runtime.recompute import remembered
+from ..linear.normed import normed_block
+from ..linear.records import Layer
+from ..runtime.dispatch import is_eager, is_unhooked
+from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors, local
-from . import adapters
+from . import adapters, mlps
 from .forwards import StandIn
 from .norms import settings
-from .residual import add_route
-from .wrappers import first_obstacle, only_watches_output, parallel_of, plain_parameters
+from .residual import Residual, add_route, normed
+from .wrappers import first_obstacle, only_watches_output, parallel_of
 
 
 class Computed(StandIn):
     """A child whose result for one input is known. Any other call goes to the child."""
 
-    def __init__(self, child: Any, given: Tensor, result: Tensor) -> None:
+    def __init__(self, child: Any, given: Tensor | None, result: Tensor | None) -> None:
         self._child, self._given, self._result = child, given, result
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,11 +32,53 @@ class Computed(StandIn):
 
     def _is_given(self, x: Any) -> bool:
         given = self._given
-        if is_compiling() or given.is_inference():  # Neither counts the writes to a tensor.
+        # Neither of the last two counts the writes to a tensor.
+        if given is None or is_compiling() or given.is_inference():
             return x is given
         # A backward hook hands on an alias of its module's input.
         same = x is given or (type(x) is Tensor and x.requires_grad and x.is_set_to(given))
         return same and not given._version  # Nothing has overwritten it.
+
+
+class ComputedMlp(Computed):
+    """An MLP that is computed when the norm before it is called."""
+
+    def __init__(self, mlp: Any) -> None:
+        self._child, self._given = mlp, None
+
+    def after(self, norm: Any, x: Any) -> Any:
+        """Stand in for a call of that norm."""
+        if type(x) is not Residual or x.update is None:
+            return normed(norm, x)
+        if not (route := remembered_if_any(norm._modules, self._route(norm, x.stream, x.update))):
+            return normed(norm, x)
+        x.stream, self._given, self._result = normed_block(x.stream, x.update, *route)
+        x.update = None
+        return self._given
+
+    def _route(self, norm: Any, x: Tensor, update: Tensor) -> tuple[Any, ...] | None:
+        if not (recipe := mlps.replaceable(mlp := self._child)):
+            return None
+        linears = [mlp._modules[name] for name in recipe.linears]
+        if not (update.requires_grad or x.requires_grad or any(map(adapters.is_adapted, linears))):
+            return None
+        own = _training_norm(norm, x, update)
+        if not own or (update.shape, update.dtype) != (x.shape, x.dtype):
+            return None
+        layers = mlps.as_block(linears, x)
+        return (own, layers, recipe.activation) if _fit(layers, x) else None
+
+
+def _training_norm(norm: Any, x: Tensor, *others: Tensor) -> tuple[Tensor, float, float] | None:
+    """Return the norm's settings, if `normed_block` may take its place."""
+    if is_compiling() or not (torch.is_grad_enabled() and add_route(norm) is True):
+        return None
+    own = settings(norm)
+    return own if is_eager((x, own[0], *others)) and own[0].dtype == x.dtype else None
+
+
+def _fit(layers: list[Layer] | None, x: Tensor) -> bool:
+    return layers is not None and adapters.needs_no_cast(layers, x)
 
 
 Ahead = tuple[Tensor, Tensor, dict[str, Any]]
@@ -44,67 +87,45 @@ Ahead = tuple[Tensor, Tensor, dict[str, Any]]
 
 def project(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
     """Return None if nothing fuses."""
-    stand_ins = {
-        name: StandIn(child, adapters.call)
-        for name, child in attention._modules.items()
-        if type(child) is not Linear and adapters.is_adapted(child)
-    }
-    if stand_ins:
-        return _with_adapters(norm, attention, names, x, stand_ins)
-    return None if is_compiling() else _without_adapters(norm, attention, names, x)
-
-
-def _with_adapters(
-    norm: Any, attention: Any, names: tuple[str, ...], x: Tensor, stand_ins: dict[str, Any]
-) -> Ahead | None:
+    children = attention._modules
+    adapted = [n for n, c in children.items() if type(c) is not Linear and adapters.is_adapted(c)]
+    if not adapted and (is_compiling() or not x.requires_grad):
+        return None
     reachable = is_unhooked(attention) if is_compiling() else only_watches_output(attention)
-    if not remembered(attention, reachable):
+    if not remembered(attention, reachable and len(names) <= 3):
         return None
-    own = settings(norm) if add_route(norm) is True else None
-    if remembered(norm, own is not None and is_eager((x, own[0]))):
-        x, normed = normed_projections(x, *(own := own or settings(norm)), None)
-        adapters.mark_source(normed, x, own)
+    linears, outputs = [children.get(name) for name in names], []
+    if route := remembered_if_any(norm, _route(norm, attention, names, linears, x)):
+        x, result, *outputs = normed_block(x, None, *route)
+        others = [name for name, child in children.items() if type(child) is Linear] + adapted
+    elif adapted:
+        result, others = norm(x), adapted
+        if layers := adapters.fusable(children, linears, result):
+            outputs = [*adapters.fused(layers, result)]
     else:
-        normed = norm(x)
-    linears = [attention._modules.get(name) for name in names]
-    if layers := len(names) <= 3 and adapters.fusable(attention._modules, linears, normed):
-        known = zip(names, linears, adapters.fused(layers, normed), strict=True)
-        stand_ins |= {name: Computed(linear, normed, output) for name, linear, output in known}
-    return x, normed, stand_ins
-
-
-def _without_adapters(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
-    linears = [attention._modules.get(name) for name in names]
-    tensors = plain_parameters(linears)
-    route = remembered(attention, _route(norm, attention, names, x, tensors))
-    if route is None:
         return None
-    if tensors is None:
-        tensors = [local(getattr(each, name)) for name in ("weight", "bias") for each in linears]
-    x, normed, *outputs = normed_projections(x, *settings(norm), route[0], *tensors)
-    known = zip(names, linears, outputs, strict=True)
-    return x, normed, {name: Computed(linear, normed, output) for name, linear, output in known}
+    stand_ins: dict[str, Any] = {
+        name: Computed(linear, result, output)
+        for name, linear, output in zip(names, linears, outputs, strict=False)
+    }
+    for name in others:
+        if name not in stand_ins:
+            stand_ins[name] = StandIn(children[name], adapters.call)
+    return x, result, stand_ins
 
 
 def _route(
-    norm: Any, attention: Any, names: tuple[str, ...], x: Tensor, tensors: list[Any] | None
-) -> tuple[Any] | None:
-    """Return, in a tuple, the process group that splits the heads. None is for no fusion."""
-    if not (x.requires_grad and torch.is_grad_enabled() and add_route(norm) is True):
+    norm: Any, attention: Any, names: tuple[str, ...], linears: list[Any], x: Tensor
+) -> tuple[Any, ...] | None:
+    """Return `normed_block`'s later arguments. The process group is one that splits the heads."""
+    if not (own := _training_norm(norm, x)):
         return None
-    weight, group = settings(norm)[0], None
-    if not (is_eager((x, weight)) and only_watches_output(attention)):
-        return None
-    if tensors is None:
-        if _obstacle(norm, attention, names):
-            return None
-        if (parallel := parallel_of(attention._modules[names[0]])) is None:
-            return None
-        group, tensors = parallel.mesh.get_group(), [attention._modules[n].weight for n in names]
-    dtypes = {x.dtype, weight.dtype, *[tensor.dtype for tensor in tensors[: len(names)]]}
-    if autocasting():
-        dtypes.add(torch.get_autocast_dtype(x.device.type))
-    return (group,) if len(dtypes) == 1 else None
+    layers, group = adapters.layers_for(linears, x), None
+    parallel = layers is None and not _obstacle(norm, attention, names) and parallel_of(linears[0])
+    if parallel and x.numel():
+        layers = [Layer(local(linear.weight), local(linear.bias)) for linear in linears]
+        group = parallel.mesh.get_group()
+    return (own, layers, None, group) if _fit(layers, x) else None
 
 
 def limit(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:

@@ -9,7 +9,6 @@ from ..norm.ops import add_rms_norm
 from ..runtime.dispatch import is_unhooked
 from ..runtime.recompute import remembered
 from ..runtime.sharding import is_dtensor, local
-from .adapters import mark_source
 from .forwards import RECIPE
 from .lazy import Lazy, computed
 from .norms import settings
@@ -46,7 +45,6 @@ def normed(norm: Any, x: Any) -> Any:
         update, stream = update.to(dtype), stream.to(dtype)
     if route is True:
         result, summed = add_rms_norm(update, stream, weight, eps, weight_offset=offset)
-        mark_source(result, summed, (weight, eps, offset))
     else:
         rows = route.enter(update), route.enter(stream)
         result, whole = add_rms_norm(*rows, weight, eps, weight_offset=offset)

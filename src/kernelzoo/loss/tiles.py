@@ -126,7 +126,7 @@ def frozen_chunks(rows: int, classes: int, itemsize: int) -> Chunks:
 
 def logprobs(classes: int, vector: int, gradient: bool) -> tuple[int, int]:
     """Return the warps and stages. For a gradient, the rows in work have to fit in L2."""
-    return _tile(classes, vector, 32 if gradient else 8, 2).warps, 3
+    return _tile(classes, vector, 16 if gradient else 8, 2).warps, 3
 
 
 def is_fused(rows: int, hidden: int, classes: int, dtype: torch.dtype) -> bool:

@@ -92,14 +92,14 @@ class AdamW(torch.optim.AdamW):
         group = self.param_groups[index]
         scaling = [local(getattr(self, name, None)) for name in ("grad_scale", "found_inf")]
         grads, states = [p.grad for p in params], [self.state[p] for p in params]
-        settings = _settings(index, group, *scaling)
+        settings = checked_settings(index, group, *scaling)
         work = Work(params, grads, states, group["amsgrad"], group["maximize"], settings)
         plan, own = self._plans.get(key), _local_work(work)
         if plan is None or not plan.fits(own):
             for param, grad, state in zip(params, grads, states, strict=True):
                 name = f"a parameter of group {index} with shape {list(param.shape)}"
                 _check(name, param, grad)
-                _prepare(name, param, state, work.amsgrad)
+                prepare_state(name, param, state, work.amsgrad)
             own = _local_work(work)
             plan = self._plans[key] = Plan(own)
 
@@ -146,7 +146,7 @@ def _check_sharded_alike(name: str, tensor: Any, param: Any) -> None:
         raise ValueError(f"{name} is on {found}; expected {wanted}, like the parameter")
 
 
-def _prepare(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> None:
+def prepare_state(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> None:
     """Make a parameter's state, or bring it into the form that the kernels take."""
     own = local(param)
     step = torch.as_tensor(local(state["step"])) if "step" in state else own.new_zeros(())
@@ -166,7 +166,7 @@ def _prepare(name: str, param: Tensor, state: dict[str, Any], amsgrad: bool) -> 
             state[moment] = torch.empty_like(param).copy_(old)
 
 
-def _settings(
+def checked_settings(
     index: int, group: dict[str, Any], grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> Settings:
     lr = group["lr"]

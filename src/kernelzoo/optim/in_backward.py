@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..linear import deferred
 from ..runtime.dispatch import PLAIN_TYPES, after_backward
-from .adamw import AdamW
+from . import in_gemm
+from .adamw import AdamW, checked_settings, prepare_state
 
 _BUCKET_BYTES = 256 << 20
 """Gradients wait until there are this many bytes of them, since each update costs host time."""
@@ -22,7 +24,9 @@ _ACCUMULATION = (
 
 
 class AdamWInBackward(AdamW):
-    """`AdamW`, whose updates run on a second stream during `backward`. The results are the same.
+    """`AdamW`, whose updates run during `backward`.
+
+    On sm_90, a patched model's weights are updated inside the GEMMs that compute their gradients.
 
     No gradient outlives `backward`, so nothing can clip, accumulate, unscale or all-reduce them:
     each of those raises an error. Call `step` after each `backward`, as with any optimizer. The
@@ -47,12 +51,11 @@ class AdamWInBackward(AdamW):
     def _start(self) -> None:
         self._hooks, self._closed = [], False
         self._markers: dict[Tensor, Tensor] = {}
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._waiting: dict[tuple[int, torch.device], list[Tensor]] = defaultdict(list)
+        self._waiting: dict[int, list[Tensor]] = defaultdict(list)
         self._waiting_bytes = 0
-        self._in_flight: list[object] = []
+        self._awaited: set[int] = set()
         self._seen: set[Tensor] = set()
-        weakref.finalize(self, _remove, self._hooks)
+        weakref.finalize(self, _remove, self._hooks, self._awaited)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -78,57 +81,52 @@ class AdamWInBackward(AdamW):
             trains = param.requires_grad  # A frozen one may be thawed later.
             self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
             param.requires_grad_(trains)
+        self._awaited.update(map(Tensor.data_ptr, params))
+        deferred.awaited.update(self._awaited)
 
     def close(self) -> None:
         """Stop updating. Later backward passes leave their gradients in place."""
-        _remove(self._hooks)
+        _remove(self._hooks, self._awaited)
         self._end_step()
         self._closed = True
 
     def _collect(self, index: int, param: Tensor) -> None:
         if param in self._seen:
             raise RuntimeError(_ACCUMULATION)
-        if not (self._waiting or self._in_flight):
-            after_backward(self._finish)
         self._seen.add(param)
-        self._waiting[index, param.device].append(param)
+        if isinstance(grad := param.grad, deferred.DeferredGradient):
+            if self._update_in_gemm(index, param, grad.product):
+                self._free(param)
+                return
+            param.grad = grad.product.value()
+        if not self._waiting:
+            after_backward(self._update_waiting)
+        self._waiting[index].append(param)
         self._waiting_bytes += param.nbytes
         if self._waiting_bytes >= _BUCKET_BYTES:
             self._update_waiting()
 
+    def _update_in_gemm(self, index: int, param: Tensor, product: deferred.Product) -> bool:
+        group, state = self.param_groups[index], self.state[param]
+        if product.computed is not None or group["amsgrad"] or group["maximize"]:
+            return False
+        settings = checked_settings(index, group, None, None)
+        if not state:
+            prepare_state(f"a parameter of group {index}", param, state, False)
+        return in_gemm.update(product, param, state, settings)
+
     @torch.no_grad()
     def _update_waiting(self) -> None:
-        self._join()
         waiting, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
-        for (index, device), params in waiting.items():
-            update = self._prepared(id(params[0]), index, params)
-            self._in_flight.append(update)  # That keeps the gradients until the kernel has ended.
-            self._run_beside(update, device)
+        for index, params in waiting.items():
+            self._prepared(id(params[0]), index, params)()
             for param in params:
-                if (marker := self._markers.get(param)) is None or not _alike(marker, param):
-                    marker = self._markers[param] = FreedGradient(param)
-                param.grad = marker
+                self._free(param)
 
-    def _run_beside(self, update: Callable[[], None], device: torch.device) -> None:
-        if device.type != "cuda":
-            update()
-            return
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        self._streams[device].wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(self._streams[device]):
-            update()
-
-    def _join(self) -> None:
-        """Make later work wait for the updates so far. Their gradients' memory is then free."""
-        if self._in_flight:
-            for device, stream in self._streams.items():
-                torch.cuda.current_stream(device).wait_stream(stream)
-            self._in_flight.clear()
-
-    def _finish(self) -> None:
-        self._update_waiting()
-        self._join()
+    def _free(self, param: Tensor) -> None:
+        if (marker := self._markers.get(param)) is None or not _alike(marker, param):
+            marker = self._markers[param] = FreedGradient(param)
+        param.grad = marker
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """End the step whose `backward` has updated the parameters, and allow the next."""
@@ -141,7 +139,6 @@ class AdamWInBackward(AdamW):
         return loss
 
     def _end_step(self) -> None:
-        self._join()
         for param in self._seen:
             if type(param.grad) is FreedGradient:
                 param.grad = None
@@ -159,7 +156,9 @@ def _on_gradient(optimizer: Callable[[], Any], index: int, param: Tensor) -> Non
         optimizer()._collect(index, param)
 
 
-def _remove(hooks: list[RemovableHandle]) -> None:
+def _remove(hooks: list[RemovableHandle], awaited: set[int]) -> None:
+    deferred.awaited.difference_update(awaited)
+    awaited.clear()
     while hooks:
         hooks.pop().remove()
 

@@ -9,12 +9,35 @@ addresses of the gradients.
 import triton
 import triton.language as tl
 
+from ..runtime.pdl import gdc_wait
+
 TABLE_WIDTH = tl.constexpr(7)
 
 
 @triton.jit
 def _at(address, DTYPE: tl.constexpr):
     return address.to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def _store_factors(factors_ptr, mask, step, lr_ptr, lr, rate1, rate2, weight_decay):
+    rate = tl.cast(lr if lr_ptr is None else tl.load(lr_ptr), tl.float64)
+    correction1 = 1 - tl.exp(step.to(tl.float64) * tl.log(1 - tl.cast(rate1, tl.float64)))
+    correction2 = 1 - tl.exp(step.to(tl.float64) * tl.log(1 - tl.cast(rate2, tl.float64)))
+    tl.store(factors_ptr, rate / correction1, mask)
+    tl.store(factors_ptr + 1, 1 / tl.sqrt(correction2), mask)
+    tl.store(factors_ptr + 2, rate * tl.cast(weight_decay, tl.float64), mask)
+
+
+@triton.jit
+def adamw_prepare_one(
+    step_ptr, factors_ptr, lr_ptr, lr, rate1, rate2, weight_decay, PDL: tl.constexpr
+):
+    """`adamw_prepare` for one tensor, without a table."""
+    gdc_wait(PDL)
+    step = tl.load(step_ptr) + 1
+    tl.store(step_ptr, step)
+    _store_factors(factors_ptr, None, step, lr_ptr, lr, rate1, rate2, weight_decay)
 
 
 @triton.jit
@@ -37,12 +60,7 @@ def adamw_prepare(
     step = tl.load(step_ptr, mask, 0.0) + 1
     taken = mask if found_inf_ptr is None else tl.where(tl.load(found_inf_ptr) == 0, mask, False)
     tl.store(step_ptr, step, taken)
-    rate = tl.cast(lr if lr_ptr is None else tl.load(lr_ptr), tl.float64)
-    correction1 = 1 - tl.exp(step.to(tl.float64) * tl.log(1 - tl.cast(rate1, tl.float64)))
-    correction2 = 1 - tl.exp(step.to(tl.float64) * tl.log(1 - tl.cast(rate2, tl.float64)))
-    tl.store(factors_ptr + 3 * tensor, rate / correction1, mask)
-    tl.store(factors_ptr + 3 * tensor + 1, 1 / tl.sqrt(correction2), mask)
-    tl.store(factors_ptr + 3 * tensor + 2, rate * tl.cast(weight_decay, tl.float64), mask)
+    _store_factors(factors_ptr + 3 * tensor, mask, step, lr_ptr, lr, rate1, rate2, weight_decay)
 
 
 @triton.jit

@@ -27,6 +27,9 @@ after_backward: Callable[[Callable[[], None]], None] = (
 )
 """From inside a backward pass, have a function called when that pass has ended."""
 
+accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+"""Whether this backward pass is a plain `backward`, and no `autograd.grad` or one with `inputs`."""
+
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 

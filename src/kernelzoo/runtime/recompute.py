@@ -32,6 +32,12 @@ def remembered(owner: object, route: Route) -> Route:
     return route
 
 
+def remembered_if_any(owner: object, route: Route | None) -> Route | None:
+    """For a route that holds tensors. A recomputation prefers its own, if both passes have one."""
+    first = remembered(owner, route)
+    return first and (route or first)
+
+
 def _routes(frame: Any) -> dict[tuple[int, int], Any]:
     routes: dict[tuple[int, int], Any] = vars(frame).setdefault("kernelzoo_routes", {})
     return routes

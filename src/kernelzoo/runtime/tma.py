@@ -33,6 +33,8 @@ def _layout(dtype: torch.dtype, block: tuple[int, int]) -> tuple[Any, torch.Tens
     return layout, torch.empty(0, dtype=dtype, device="meta")
 
 
+# Launches for different token counts then share their weights' encodings.
+@lru_cache(_MOST_ENCODINGS)
 def matrix(
     dtype: torch.dtype, shape: tuple[int, int], row_stride: int, block: tuple[int, int]
 ) -> Describe:

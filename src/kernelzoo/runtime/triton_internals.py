@@ -58,7 +58,8 @@ def direct_launch(compiled: Any, grid: tuple[int, int, int]) -> DirectLaunch | N
         warn_once(f"{unknown_release_text()}, so each kernel launch takes more host time")
         return None
     run = compiled.run
-    encoders = tuple(map(_encoder, getattr(compiled.metadata, "tensordesc_meta", None) or ()))
+    layouts = getattr(compiled.metadata, "tensordesc_meta", None) or ()
+    encoders = vars(compiled).setdefault("encoders", tuple(map(_encoder, layouts)))
     if encoders:
         # Step past the wrapper that would encode every descriptor again on every call.
         run = copy.copy(run)

@@ -3,6 +3,9 @@
 from ...runtime.device import Device
 from ...runtime.hopper.pipeline_launch import TILE_ROWS, Tile
 
+FULL_PROJECTION = Tile(128, 32, stages=4, slots=4)
+HALF_PROJECTION = Tile(64, 64, stages=6, slots=2)
+
 # With fewer waves, two CTAs that wait for each other lose more than their shared loads save.
 _MULTICAST_WAVES = 8
 # So much of x stays in L2 while the weights stream past it.
@@ -12,12 +15,11 @@ _LEAST_FILL = 0.94
 
 
 def projection(device: Device, rows: int, k: int, width: int, keep: bool) -> Tile | None:
-    full, half = Tile(128, 32, stages=4, slots=4), Tile(64, 64, stages=6, slots=2)
-    tile, waves = quickest(device, rows, width, {full: 1, half: 0.52})
+    tile, waves = quickest(device, rows, width, {FULL_PROJECTION: 1, HALF_PROJECTION: 0.52})
     # A fit to timings. Its unit is the time of one wave of full tiles with K = 1. cuBLAS wastes no
     # part of a wave. It pays for fetching the weights, as if for 64 more rows; for storing and
     # rereading both projections; and for two more launches.
-    even_waves = (rows + 64) * width / (TILE_ROWS * full.columns * device.sm_count)
+    even_waves = (rows + 64) * width / (TILE_ROWS * FULL_PROJECTION.columns * device.sm_count)
     if waves * k > even_waves * (k + 300) + 450:
         return None
     group_m = 32 if rows * k * 2 <= _GROUP_BYTES else 8
@@ -44,6 +46,10 @@ def projection_backward(device: Device, rows: int, k: int, width: int) -> Tile |
     # Its gain is memory traffic saved, and a small problem's stays in L2 anyway.
     if rows < 1024 or rows * width < 3 << 20:
         return None
+    return backward_tile(device, rows, k, width)
+
+
+def backward_tile(device: Device, rows: int, k: int, width: int) -> Tile:
     costs = {Tile(128, 32, stages=5, slots=4): 0.55, Tile(192, 32, stages=4, slots=4): 0.76}
     if k > 1536:  # With fewer K steps, the two slots that it has room for hold it up.
         costs[Tile(256, 32, stages=4, slots=2)] = 1

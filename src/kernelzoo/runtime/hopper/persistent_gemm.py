@@ -251,7 +251,11 @@ def _consume(
                 else:
                     own = WARPGROUP * TILE.slots + slot
                     wait_until_ready(pipeline, own, phase)
-                    buffers = buffer_of(pipeline, own, 0, TILE), buffer_of(pipeline, own, 1, TILE)
+                    buffers = (
+                        buffer_of(pipeline, own, 0, TILE),
+                        buffer_of(pipeline, own, 1, TILE),
+                        buffer_of(pipeline, own, 2, TILE),
+                    )
                     state = epilogue(parts, buffers, state, context, place, piece, TILE)
                     mark_written(pipeline, own)
                     slot, phase = advance(slot, phase, TILE.slots)

@@ -204,7 +204,7 @@ class Steps:
         }
         of_a = [replace(job, activation=activation, **dense) for job in self._of_a]
         of_b = [replace(job, column_stride=job.rank, rank_stride=1) for job in self._of_b]
-        tile = tiles.COMPUTED_GRADIENT if activation or self._group.drops else tiles.GRADIENT
+        tile = tiles.gradient(max(job.columns for job in of_a), bool(activation))
         tiling, jobs = self._tiling(of_a, tile), _slots("A", of_a) | _slots("B", of_b)
         grid = sum(ceil_div(job.width, tile.block) for job in of_a + of_b), tiling.rank_blocks
         return self._launch(kernels.lora_adapter_gradients, grid, tile, TILE=tiling, **jobs)

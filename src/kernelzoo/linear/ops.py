@@ -1,4 +1,4 @@
-"""Layers with adapters as one step of autograd, in eager mode and under `torch.compile`.
+"""Linear layers as one step of autograd, in eager mode and under `torch.compile`.
 
 The input and the weights are plain tensors of one dtype, with at least one row. Adapters may have
 any float dtype. They are multiplied in the weights', as under autocast.
@@ -6,13 +6,12 @@ any float dtype. They are multiplied in the weights', as under autocast.
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..norm.ops import forward_plans
 from ..runtime import checks
 from ..runtime.dispatch import NAMESPACE, eager_apply
 from ..runtime.op_routes import take_saved
@@ -21,31 +20,28 @@ from . import blocks, dropout
 from .records import Layer
 
 
-class Normed(NamedTuple):
-    """How an input was computed. The backward pass does that again, so the input is not kept."""
-
-    x: Tensor
-    weight: Tensor
-    eps: float
-    offset: float
-
-
-def lora_block(
-    x: Tensor, layers: Sequence[Layer], activation: str | None = None, source: Normed | None = None
+def linear_block(
+    x: Tensor, layers: Sequence[Layer], activation: str | None = None
 ) -> tuple[Tensor, ...]:
     """Return the outputs of up to three layers, or with an `activation` that of their gated MLP."""
+    parameters, keys, settings = flattened(x, layers, activation)
+    results: tuple[Tensor, ...]
+    if is_compiling():
+        results = _Traced.apply(x, keys, settings, *parameters)  # type: ignore[no-untyped-call]
+    else:
+        results = _apply(x, (keys, settings), *parameters)
+    return results
+
+
+def flattened(x: Tensor, layers: Sequence[Layer], activation: str | None) -> tuple[Any, ...]:
+    """Return a block's parameters, new keys for its dropout, and the settings of its plan."""
     weights, _, _, _, scales, dropouts = zip(*layers, strict=True)
-    parameters = [tensor for layer in layers for tensor in layer[:4]]
     keys = None
     if any(dropouts):
         width = max([weight.shape[1] for weight in weights])
         keys = dropout.draw_keys(len(layers), width, prod(x.shape[:-1]), x.device)
-    results: tuple[Tensor, ...]
-    if is_compiling():
-        results = _Traced.apply(x, keys, (activation, scales, dropouts), *parameters)  # type: ignore[no-untyped-call]
-    else:
-        results = _apply(x, (keys, source, activation, scales, dropouts), *parameters)
-    return results
+    parameters = [tensor for layer in layers for tensor in layer[:4]]
+    return parameters, keys, (activation, scales, dropouts)
 
 
 def _check(width: int, layers: Sequence[Layer], activation: str | None) -> None:
@@ -79,52 +75,48 @@ def _plans(
     return lambda *tensors: block
 
 
-def _block(shape: Sequence[int], parameters: Sequence[Any], *settings: Any) -> Any:
+def planned(shape: Sequence[int], parameters: Sequence[Any], *settings: Any) -> Any:
     tensors = tuple([tensor for tensor in parameters if tensor is not None])
     return _plans.run(tensors, tuple([tensor is None for tensor in parameters]), shape, *settings)
 
 
-class LoraBlock(torch.autograd.Function):
+def needs_input(wanted: Sequence[bool], activation: str | None) -> bool:
+    """Whether the `wanted` gradients of the parameters depend on the block's input."""
+    return any(wanted[: 8 if activation else None])
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a patched model's linear layers have no second derivative; unpatch it for "
+            "create_graph=True"
+        )
+
+
+class LinearBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, others: Any, *parameters: Any) -> tuple[Tensor, ...]:
-        keys, source, activation, scales, dropouts = others
-        block = _block(x.shape, parameters, activation, scales, dropouts)
-        x = x.contiguous()
-        outputs, kept = block.forward(x, parameters, keys)
-        inputs: Any = x, None
-        if not any(ctx.needs_input_grad[2 : 10 if activation else None]):
-            inputs = None, None
-        elif source:
-            inputs = source[:2]
-        ctx.save_for_backward(*inputs, keys, *parameters, *kept)
-        ctx.plan, ctx.owns_outputs = (block, len(parameters), source and source[2:]), True
+        keys, settings = others
+        ctx.block, ctx.owns_outputs = planned(x.shape, parameters, *settings), True
+        outputs, kept = ctx.block.forward(x := x.contiguous(), parameters, keys)
+        needed = needs_input(ctx.needs_input_grad[2:], settings[0])
+        ctx.save_for_backward(x if needed else None, keys, *parameters, *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "kernelzoo's LoRA layers have no second derivative; unpatch the model for "
-                "create_graph=True"
-            )
-        (x, norm_weight, keys, *tensors), overwrite = take_saved(ctx, grads[0])
-        block, count, norm_settings = ctx.plan
-        if norm_weight is not None:
-            x = forward_plans.run((x, norm_weight), *norm_settings)[0]
+        refuse_second_derivative()
+        (x, keys, *kept), overwrite = take_saved(ctx, grads[0])
         for_x, _, *wanted = ctx.needs_input_grad
-        grad_x, *found = block.backward(
-            [grad.contiguous() for grad in grads],
-            x,
-            tensors[:count],
-            tensors[count:],
-            keys,
-            (for_x, *wanted),
-            overwrite,
+        parameters, kept = kept[: len(wanted)], kept[len(wanted) :]
+        dense = [grad.contiguous() for grad in grads]
+        grad_x, *found = ctx.block.backward(
+            dense, x, parameters, kept, keys, (for_x, *wanted), overwrite
         )
         return grad_x, None, *found
 
 
-_apply = eager_apply(LoraBlock)
+_apply = eager_apply(LinearBlock)
 
 # The custom ops below are called only from compiled graphs. Without `torch.library.custom_op`'s
 # wrappers, each call takes less host time.
@@ -151,14 +143,14 @@ def _fake_forward(x: Tensor, parameters: list[Any], keys: Any, activation: Any, 
 
 
 @_custom_op(
-    f"lora_block(Tensor x, Tensor?[] parameters, Tensor? keys, {_SETTINGS}) -> Tensor[]",
+    f"linear_block(Tensor x, Tensor?[] parameters, Tensor? keys, {_SETTINGS}) -> Tensor[]",
     _fake_forward,
 )
 def _forward(x: Tensor, parameters: list[Any], keys: Any, *settings: Any) -> list[Tensor]:
     """Return the outputs, and then what is kept."""
-    block = _block(x.shape, parameters, settings[0], *map(tuple, settings[1:]))
+    block = planned(x.shape, parameters, settings[0], *map(tuple, settings[1:]))
     outputs, kept = block.forward(x.contiguous(), parameters, keys)
-    return [*outputs, *[x.new_empty((prod(x.shape[:-1]), 0)) if t is None else t for t in kept]]
+    return [*outputs, *[x.new_empty((prod(x.shape[:-1]), 0)) if t is None else t for t in kept[:3]]]
 
 
 def _fake_backward(grads: Any, x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
@@ -167,16 +159,16 @@ def _fake_backward(grads: Any, x: Tensor, parameters: list[Any], *others: Any) -
 
 
 @_custom_op(
-    "lora_block_backward(Tensor[] grads, Tensor x, Tensor?[] parameters, Tensor[] kept,"
+    "linear_block_backward(Tensor[] grads, Tensor x, Tensor?[] parameters, Tensor[] kept,"
     f" Tensor? keys, bool[] wanted, {_SETTINGS}) -> Tensor[]",
     _fake_backward,
 )
 def _backward(grads: list[Tensor], x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
     """Return the wanted gradients."""
     kept, keys, wanted, activation, scales, dropouts = others
-    block = _block(x.shape, parameters, activation, tuple(scales), tuple(dropouts))
+    block = planned(x.shape, parameters, activation, tuple(scales), tuple(dropouts))
     grads = [grad.contiguous() for grad in grads]
-    found = block.backward(grads, x.contiguous(), parameters, kept, keys, wanted, False)
+    found = block.backward(grads, x.contiguous(), parameters, [*kept, None], keys, wanted, False)
     return [grad for grad, asked in zip(found, wanted, strict=True) if asked]
 
 

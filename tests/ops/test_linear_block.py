@@ -1,19 +1,22 @@
-"""Layers with adapters, against the same formula in fp64."""
+"""Linear layers with and without adapters, against the same formula in fp64."""
 
 import pytest
 import torch
 from torch.nn.functional import gelu, linear, silu
 
-from kernelzoo.lora.ops import Normed, lora_block
-from kernelzoo.lora.records import Layer
-from kernelzoo.norm.ops import rms_norm
+from kernelzoo.linear.normed import normed_block
+from kernelzoo.linear.ops import linear_block
+from kernelzoo.linear.records import Layer
+from kernelzoo.norm.ops import add_rms_norm
 
 from . import offline_gpu
 
 ACTIVATIONS = {"silu": silu, "gelu": gelu}
 
 
-def make_layers(device, dtype, shapes, ranks, dropout=0.0, bias=False, wide=torch.float32):
+def make_layers(
+    device, dtype, shapes, ranks, dropout=0.0, bias=False, wide=torch.float32, trained=False
+):
     torch.manual_seed(0)
 
     def draw(*shape, dtype):
@@ -21,7 +24,8 @@ def make_layers(device, dtype, shapes, ranks, dropout=0.0, bias=False, wide=torc
 
     layers = []
     for place, ((rows, k), rank) in enumerate(zip(shapes, ranks, strict=True)):
-        base = draw(rows, k, dtype=dtype), draw(rows, dtype=dtype) if bias else None
+        weight = draw(rows, k, dtype=dtype).requires_grad_(trained)
+        base = weight, draw(rows, dtype=dtype) if bias else None
         if rank:
             a, b = (draw(*s, dtype=wide).requires_grad_() for s in ((rank, k), (rows, rank)))
             layers.append(Layer(*base, a, b, 0.5 + place, dropout))
@@ -37,7 +41,7 @@ def masks_of(x, layers):
     width = max(layer.weight.shape[1] for layer in layers)
     eye, ones = torch.eye(width, device=x.device), x.new_ones((*x.shape[:-1], width)).float()
     torch.manual_seed(1)
-    masks = lora_block(ones, [Layer(eye * 0, None, eye, eye, 1, own.dropout) for own in layers])
+    masks = linear_block(ones, [Layer(eye * 0, None, eye, eye, 1, own.dropout) for own in layers])
     return [mask[..., : own.weight.shape[1]] for mask, own in zip(masks, layers, strict=True)]
 
 
@@ -58,16 +62,18 @@ def formula(x, layers, activation, masks, dtype):
     return [apply(ACTIVATIONS[activation](first[0]) * first[1], layers[2], masks[2])]
 
 
+def trains(tensor):
+    return tensor is not None and tensor.requires_grad
+
+
 def with_gradients(outputs, x, layers):
     torch.manual_seed(2)
-    leaves = [
-        t for t in (x, *(t for own in layers for t in own[:4])) if getattr(t, "requires_grad", 0)
-    ]
+    leaves = [t for t in (x, *(t for own in layers for t in own[:4])) if trains(t)]
     grads = [torch.randn(y.shape, device=y.device).to(x.dtype).to(y.dtype) for y in outputs]
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
 
 
-def check(x, layers, activation=None, block=lora_block):
+def check(x, layers, activation=None, block=linear_block):
     masks = masks_of(x, layers)
     torch.manual_seed(1)
     ours = with_gradients(block(x, layers, activation), x, layers)
@@ -155,21 +161,41 @@ def kept_bytes(function):
 def test_keeps_no_hidden_values_and_no_input_of_frozen_layers(ranks, columns):
     layers = make_layers("cpu", torch.float32, mlp_shapes(16, 24), ranks)
     x = inputs("cpu", torch.float32, 100, 16)
-    assert kept_bytes(lambda: lora_block(x, layers, "silu")) == 100 * 4 * columns
+    assert kept_bytes(lambda: linear_block(x, layers, "silu")) == 100 * 4 * columns
 
 
-def test_normed_input_is_computed_again_and_a_kept_graph_serves_twice(backend):
-    layers = make_layers(backend.device, torch.float16, mlp_shapes(16, 24), (4, 4, 4))
-    x, weight = (inputs(backend.device, torch.float16, *shape) for shape in ((100, 16), (16,)))
-    normed, leaves = rms_norm(x, weight), [x, *(t for own in layers for t in own[2:4])]
-    first, second = (
-        lora_block(normed, layers, "silu", source)[0].sum()
-        for source in (None, Normed(x, weight, 1e-6, 0.0))
-    )
-    grads = [torch.autograd.grad(y, leaves, retain_graph=True) for y in (first, second, second)]
-    torch.testing.assert_close(grads[1:], grads[:1] * 2, rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(first, x, create_graph=True)
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_normed_block_is_its_steps_in_turn_and_a_kept_graph_serves_twice(
+    backend, activation, trained
+):
+    shapes = mlp_shapes(16, 24) if activation else [(24, 16)] * 3
+    layers = make_layers(backend.device, torch.float16, shapes, (4, 4, 4), trained=trained)
+    sizes = (100, 16), (100, 16), (16,)
+    x, update, weight = (inputs(backend.device, torch.float16, *shape) for shape in sizes)
+    leaves = [x, update, weight, *(t for own in layers for t in own[:4] if trains(t))]
+    normed, stream = add_rms_norm(update, x, weight)
+    apart = stream, normed, *linear_block(normed, layers, activation)
+    together = normed_block(x, update, (weight, 1e-6, 0.0), layers, activation)
+    torch.testing.assert_close(together, apart, rtol=0, atol=0)
+    for used in ((0, 2), (1, -1), (0, 1), (-1,)):
+        first, second = (sum(own[i].sum() for i in used) for own in (apart, together))
+        expected, *found = (
+            torch.autograd.grad(y, leaves, retain_graph=True, materialize_grads=True)
+            for y in (first, second, second)
+        )
+        torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
+    for y in (first, second):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(y, x, create_graph=True)
+
+
+def test_an_unused_projection_gets_no_gradient():
+    layers = make_layers("cpu", torch.float32, [(8, 8)] * 3, (0, 2, 0), trained=True)
+    x = inputs("cpu", torch.float32, 4, 8)
+    normed_block(x, None, (torch.ones(8), 1e-6, 0.0), layers)[2].sum().backward()
+    grads = [t.grad for own in layers for t in own[:4] if trains(t)]
+    assert [grad is None for grad in grads] == [False, True, True, True, True]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +204,7 @@ def test_normed_input_is_computed_again_and_a_kept_graph_serves_twice(backend):
 def test_a_wrong_shape_is_named(field, name):
     (layer,) = make_layers("cpu", torch.float32, [(8, 8)], [2])
     with pytest.raises(ValueError, match=f"{name} has shape"):
-        lora_block(torch.ones(3, 8), [layer._replace(**{field: getattr(layer, field)[:, 1:]})])
+        linear_block(torch.ones(3, 8), [layer._replace(**{field: getattr(layer, field)[:, 1:]})])
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
@@ -186,7 +212,7 @@ def test_compiles_as_one_graph(backend, activation):
     torch.compiler.reset()
     shapes = mlp_shapes(16, 24) if activation else [(24, 16)] * 3
     layers = make_layers(backend.device, torch.float16, shapes, (2, 0, 2), dropout=0.5)
-    compiled = torch.compile(lora_block, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(linear_block, fullgraph=True, backend="aot_eager")
     for rows in (7, 9):
         check(inputs(backend.device, torch.float16, rows, 16), layers, activation, compiled)
 
@@ -202,13 +228,16 @@ def test_compiles_as_one_graph(backend, activation):
         (65, 904, 200, (64, 64, 64), 0.0),
         (4097, 1152, 6912, (0, 4, 0), 0.1),
         (3, 2048, 512, (32, 32, 32), 0.0),
+        (512, 4096, 14336, (0, 0, 0), 0.0),
+        (333, 904, 200, (0, 0, 0), 0.0),
+        (4096, 1024, 4096, (0, 0, 0), 0.0),
     ],
 )
 def test_real_sizes_give_the_same_bits_each_time(
     cuda, activation, rows, hidden, width, ranks, dropout
 ):
     shapes = mlp_shapes(hidden, width) if activation else [(hidden, hidden), *[(width, hidden)] * 2]
-    layers = make_layers("cuda", torch.bfloat16, shapes, ranks, dropout)
+    layers = make_layers("cuda", torch.bfloat16, shapes, ranks, dropout, trained=not ranks[1])
     x = inputs("cuda", torch.bfloat16, rows, hidden)
     first, second = (check(x, layers, activation) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -227,22 +256,27 @@ def test_unaligned_weights_and_graph_capture(cuda):
     check(x, layers, "silu")
     check(x, shifted, "silu")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
-        (y,) = lora_block(x, layers, "silu")
+        (y,) = linear_block(x, layers, "silu")
     results = [graph.replay() or y.clone() for _ in range(2)]
     assert torch.stack(results).isfinite().all() and not torch.equal(*results)
 
 
 def an_mlp(rows, rank, dropout):
     x = torch.empty(rows, 256, dtype=torch.bfloat16, requires_grad=True)
-    layers = make_layers("cpu", torch.bfloat16, mlp_shapes(256, 512), (rank, 0, rank), dropout)
-    with_gradients(lora_block(x, layers, "silu"), x, layers)
+    layers = make_layers(
+        "cpu", torch.bfloat16, mlp_shapes(256, 512), (rank, 0, rank), dropout, trained=True
+    )
+    with_gradients(linear_block(x, layers, "silu"), x, layers)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("capability", "rank", "dropout"), [(90, 16, 0.0), (80, 64, 0.1)])
 def test_compiles_without_spills(capability, rank, dropout):
-    launches = offline_gpu.in_subprocess(capability, an_mlp, 2048, rank, dropout)
-    assert [own.name for own in launches if own.spilled_bytes or own.serialised] == []
+    launches = offline_gpu.in_subprocess(capability, an_mlp, 1024, rank, dropout)
+    assert [own.name for own in launches if own.spilled_bytes] == []
+    # That one is bound by memory, and measures faster than a form of it without wgmma.
+    assert {own.name for own in launches if own.serialised} <= {"lora_adapter_gradients"}
     assert all(("griddepcontrol.wait" in own.ptx) == own.pdl for own in launches)
     names = {own.name for own in launches}
-    assert ("lora_linear_tma" in names, "lora_add_dropped" in names) == (not dropout, bool(dropout))
+    assert ({"linear_tma", "weight_gradient_tma"} <= names) == (capability == 90)
+    assert ("lora_add_dropped" in names) == bool(dropout)

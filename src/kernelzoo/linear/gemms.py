@@ -1,4 +1,4 @@
-"""Plans for sums of GEMMs, whose last term is low-rank. Each takes examples of its operands.
+"""Plans for sums of GEMMs, whose last term may be low-rank. Each takes examples of its operands.
 
 On sm_90 a sum is one kernel, and each term adds K steps. Elsewhere cuBLAS adds the terms in turn.
 """
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..mlp import launch as mlp_launch
 from ..mlp import routes as mlp_routes
-from ..mlp.launch import operand_strides
+from ..runtime import dispatch
 from ..runtime.architectures import specialized
 from ..runtime.blas import as_matrix, compact, gemm
 from ..runtime.device import Device
@@ -22,9 +23,10 @@ Tensors = Sequence[Tensor]
 _LEAST_ROWS = 65
 
 
-def _own_kernels(device: Device | None, lefts: Tensors, rights: Tensors) -> Any:
-    fits = device and len(lefts[0]) >= _LEAST_ROWS and operand_strides(*lefts, *rights)
-    return specialized(device, __package__) if device and fits else None
+def own_kernels(device: Device | None, family: str | None, *operands: Tensor) -> Any:
+    """The first operand has a row for each token."""
+    fits = device and len(operands[0]) >= _LEAST_ROWS and mlp_launch.operand_strides(*operands)
+    return specialized(device, family) if device and fits else None
 
 
 def _by_blas(lefts: Tensors, rights: Tensors, out: Tensor, transposed: bool) -> Tensor:
@@ -43,7 +45,7 @@ def _by_blas(lefts: Tensors, rights: Tensors, out: Tensor, transposed: bool) -> 
 
 def summed(device: Device | None, lefts: Tensors, rights: Tensors, transposed: bool) -> Fill:
     """Takes the lefts, the rights and a dense output. `transposed` rights are [K, columns]."""
-    own = _own_kernels(device, lefts, rights)
+    own = own_kernels(device, __package__, *lefts, *rights)
     fused = own and own.summed(device, lefts, rights, transposed)
 
     def run(lefts: Tensors, rights: Tensors, out: Tensor) -> None:
@@ -55,13 +57,34 @@ def summed(device: Device | None, lefts: Tensors, rights: Tensors, transposed: b
     return run
 
 
+def weight_gradient(
+    device: Device | None, grad: Tensor, x: Tensor, where: torch.device
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Returns `grad.T @ x`."""
+    own = own_kernels(device, __package__, grad, x)
+    fused = own and own.weight_gradient(device, grad, x)
+    new = dispatch.empty((grad.shape[1], x.shape[1]), x.dtype, where)
+
+    def run(grad: Tensor, x: Tensor) -> Tensor:
+        out: Tensor = new()
+        if fused and aligned(grad, x):
+            fused(grad, x, out)
+        else:
+            gemm(as_matrix(grad).T, as_matrix(x), out)
+        return out
+
+    return run
+
+
 def gated(device: Device | None, lefts: Tensors, rights: Tensors, half: Tensor, name: str) -> Fill:
     """Takes the lefts, their gate and up matrices in pairs, the hidden values, and gate and up.
 
     Those two are laid out like `half`.
     """
-    own = _own_kernels(device, lefts, rights)
+    own = own_kernels(device, __package__, *lefts, *rights)
     fused = own and own.gated(device, lefts, rights, name)
+    if device and not own and len(lefts) == 1:
+        fused = mlp_launch.projection(device, lefts[0], rights[0], rights[1], name, True)
     activate = mlp_routes.activation(device, half, half, name)
 
     def run(lefts: Tensors, rights: Tensors, hidden: Tensor, gate: Tensor, up: Tensor) -> None:
@@ -78,6 +101,6 @@ def gated_backward(
     device: Device | None, lefts: Tensors, rights: Tensors, name: str
 ) -> Fill | None:
     """Takes the aligned lefts and rights, then gate and up, and then their gradients."""
-    own = _own_kernels(device, lefts, rights)
+    own = own_kernels(device, __package__, *lefts, *rights)
     fill: Fill | None = own and own.gated_backward(device, lefts, rights, name)
     return fill

@@ -10,7 +10,7 @@ from ...runtime.hopper.persistent_gemm import run_tiles, stateless, store_rounde
 
 
 @jit(do_not_specialize=["rows"])
-def lora_linear_tma(
+def linear_tma(
     desc0,
     desc1,
     desc2,
@@ -27,11 +27,11 @@ def lora_linear_tma(
     PDL: gl.constexpr,
 ):
     """A layer's output, or the gradient of the input that several layers share."""
-    run_tiles("lora_linear_tma", rows, K, ACTIVATION, stateless, store_rounded, TILE, PDL)
+    run_tiles("linear_tma", rows, K, ACTIVATION, stateless, store_rounded, TILE, PDL)
 
 
 @jit(do_not_specialize=["rows"])
-def lora_gated_projection_fwd_tma(
+def linear_gated_fwd_tma(
     desc0,
     desc1,
     desc2,
@@ -48,11 +48,11 @@ def lora_gated_projection_fwd_tma(
     PDL: gl.constexpr,
 ):
     """Both projections of a gated MLP, and the activation."""
-    run_tiles("lora_gated_projection_fwd_tma", rows, K, ACTIVATION, stateless, activate, TILE, PDL)
+    run_tiles("linear_gated_fwd_tma", rows, K, ACTIVATION, stateless, activate, TILE, PDL)
 
 
 @jit(do_not_specialize=["rows"])
-def lora_gated_projection_bwd_tma(
+def linear_gated_bwd_tma(
     desc0,
     desc1,
     desc2,
@@ -69,6 +69,12 @@ def lora_gated_projection_bwd_tma(
     PDL: gl.constexpr,
 ):
     """The gradient of the hidden values, which is never stored, and from it the projections'."""
-    run_tiles(
-        "lora_gated_projection_bwd_tma", rows, K, ACTIVATION, stateless, differentiate, TILE, PDL
-    )
+    run_tiles("linear_gated_bwd_tma", rows, K, ACTIVATION, stateless, differentiate, TILE, PDL)
+
+
+@jit(do_not_specialize=["rows", "k"])
+def weight_gradient_tma(
+    grad_desc, x_desc, out_desc, rows, k, TILE: gl.constexpr, PDL: gl.constexpr
+):
+    """One term, whose K is the number of tokens."""
+    run_tiles("weight_gradient_tma", rows, k, None, stateless, store_rounded, TILE, PDL)

@@ -1,4 +1,4 @@
-"""Bound launches of the sm_90 kernels. Each is None where cuBLAS measures faster."""
+"""Bound launches of the sm_90 kernels. None means that cuBLAS is to run instead."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...mlp.hopper.tiles import backward_tile
 from ...runtime.device import Device
 from ...runtime.hopper.pipeline_launch import Tile, gemm_launch
 from . import kernels, tiles
@@ -18,31 +19,36 @@ _DESCRIPTORS = 9
 
 def summed(device: Device, lefts: Tensors, rights: Tensors, transposed: bool) -> Fill | None:
     rows, width = len(lefts[0]), rights[0].shape[transposed]
-    tile = tiles.summed(device, rows, [left.shape[1] for left in lefts], width)
+    tile = tiles.summed(device, rows, [left.shape[1] for left in lefts], width, rows)
     if tile is None or width % 8:
         return None
-    out, tile = (
-        tile.result(lefts[0].dtype, rows, width, width),
-        replace(tile, transposed=transposed),
-    )
-    return _launch(kernels.lora_linear_tma, device, tile, lefts, rights, [out], [], None)
+    out = tile.result(lefts[0].dtype, rows, width, width)
+    tile = replace(tile, transposed=transposed)
+    return _launch(kernels.linear_tma, device, tile, lefts, rights, [out], [], None)
 
 
-def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | None:
-    rows, (width, k) = len(lefts[0]), rights[0].shape
-    if not (tile := tiles.gated(device, rows, k, width)):
+def weight_gradient(device: Device, grad: Tensor, x: Tensor) -> Fill | None:
+    (tokens, rows), width = grad.shape, x.shape[1]
+    if not (tile := tiles.summed(device, rows, [tokens], width, tokens)):
         return None
+    out = tile.result(x.dtype, rows, width, width)
+    tile = replace(tile, transposed=True, left_transposed=True, in_place=True)
+    return gemm_launch(kernels.weight_gradient_tma, device, tile, [grad, x], [out]).run
+
+
+def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill:
+    rows, width = len(lefts[0]), len(rights[0])
+    tile = tiles.gated(device, rows, width)
     hidden, half = (tile.result(lefts[0].dtype, rows, width, n * width) for n in (1, 2))
-    kernel, tile = kernels.lora_gated_projection_fwd_tma, replace(tile, weights=2)
+    kernel, tile = kernels.linear_gated_fwd_tma, replace(tile, weights=2)
     return _launch(kernel, device, tile, lefts, rights, [hidden, half, half], [], name)
 
 
-def gated_backward(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | None:
+def gated_backward(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill:
     rows, (k, width) = len(lefts[0]), rights[0].shape
-    if not (tile := tiles.gated_backward(device, rows, k, width)):
-        return None
+    tile = backward_tile(device, rows, k, width)
     halves = 2 * [tile.result(lefts[0].dtype, rows, width, 2 * width)]
-    kernel = kernels.lora_gated_projection_bwd_tma
+    kernel = kernels.linear_gated_bwd_tma
     tile = replace(tile, transposed=True, in_place=True)
     return _launch(kernel, device, tile, lefts, rights, halves, halves, name)
 

@@ -1,4 +1,4 @@
-"""Tile rules of the adapters' thin GEMMs."""
+"""Tile rules of the adapters' thin GEMMs, tuned on an H200."""
 
 from typing import NamedTuple
 
@@ -21,9 +21,6 @@ class Tile(NamedTuple):
 
 SHRINK = Tile(64, 128, stages=3)
 PACK = Tile(1, 128)
-GRADIENT = Tile(128, 64, stages=3)
-# Where an operand is computed in registers, ptxas serialises wgmma. Under 64 rows Triton uses mma.
-COMPUTED_GRADIENT = Tile(128, 32, stages=4)
 ADD_DROPPED = Tile(32, 128)
 _PROGRAMS_PER_SM = 3
 
@@ -36,6 +33,13 @@ def ranks(columns: int) -> int:
 def shrink(columns: int) -> Tile:
     """A high rank in fp32 would not leave room for the stages in 99 KiB of shared memory."""
     return SHRINK if columns <= 32 else SHRINK._replace(block=64)
+
+
+def gradient(columns: int, activation: bool) -> Tile:
+    """With an activation it loads two wide matrices, and a high rank then leaves little room."""
+    if not activation:
+        return Tile(64, 64, stages=4)
+    return Tile(128, 64, stages=3) if columns <= 32 else Tile(128, 32, stages=4)
 
 
 def splits(device: Device, programs: int, width: int) -> int:

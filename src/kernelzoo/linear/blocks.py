@@ -5,6 +5,7 @@ in the same order. Inputs and gradients are dense.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -15,11 +16,11 @@ from torch import Tensor
 from ..mlp import routes as mlp_routes
 from ..mlp.activation_ops import gated_activation
 from ..runtime import dispatch
-from ..runtime.blas import as_matrix, gemm
+from ..runtime.blas import as_matrix
 from ..runtime.device import describe
 from ..runtime.layout import aligned
 from ..runtime.sizes import ceil_div
-from . import gemms, launch, portable, tiles
+from . import deferred, gemms, launch, portable, tiles
 from .records import Adapter, Group, Layer
 
 Parameters = Sequence[Any]
@@ -65,6 +66,11 @@ class _Shared:
         self.steps: Any = self._steps(activation) if self.places else None
         self.new_input = dispatch.empty((*leading, group.in_features), group.dtype, group.device)
         self.grad_examples = [self.matrix(n, group.grad_stride) for n in group.out_features]
+        x = self.matrix(group.in_features)
+        self._weight_gradients = [
+            cache(partial(gemms.weight_gradient, self.device, grad, x, group.device))
+            for grad in self.grad_examples
+        ]
         self.right_examples = list(self.weights)
         if self.places and not self.drops:
             self.grad_examples.append(self.matrix(group.columns))
@@ -91,11 +97,23 @@ class _Shared:
         low: Tensor | None,
         keys: Keys,
         wanted: Sequence[bool],
+        hidden: Tensor | None = None,
     ) -> tuple[list[Any], tuple[Tensor, ...]]:
         """Also return the operands of the low-rank term in the gradient of x, if it has one."""
         found: list[Any] = [None] * len(parameters)
-        if any(wanted[::4]) or (self.biased and any(wanted[1::4])):
-            self._base_gradients(grads, x, wanted, found)
+        if any(wanted[::4]):
+            if self._activation and hidden is None:
+                gate, up = x.tensor_split(2, 1)
+                hidden = gated_activation(gate, up, self._activation)
+            given = x if hidden is None else hidden
+            for place, plan in enumerate(self._weight_gradients):
+                if wanted[spot := 4 * place]:
+                    found[spot] = deferred.gradient_of(
+                        parameters[spot], grads[place], given, plan()
+                    )
+        for place in self.biased:
+            if wanted[4 * place + 1]:
+                found[4 * place + 1] = as_matrix(grads[place]).sum(0)
         if not self.steps:
             return found, ()
         own, matrices = [grads[place] for place in self.places], self._matrices(parameters)
@@ -107,16 +125,6 @@ class _Shared:
         for spot, result in zip(self._spots, results, strict=True):
             found[spot] = result
         return found, term
-
-    def _base_gradients(
-        self, grads: Sequence[Tensor], x: Any, wanted: Sequence[bool], found: list[Any]
-    ) -> None:
-        if self._activation and any(wanted[::4]):
-            gate, up = x.tensor_split(2, 1)
-            x = gated_activation(gate, up, self._activation)
-        for place, grad in enumerate(map(as_matrix, grads)):
-            found[4 * place] = gemm(grad.T, as_matrix(x)) if wanted[4 * place] else None
-            found[4 * place + 1] = grad.sum(0) if wanted[4 * place + 1] else None
 
     def input_gradient(
         self, grads: Sequence[Tensor], parameters: Parameters, term: Sequence[Tensor], keys: Keys
@@ -131,7 +139,7 @@ class _Shared:
 
 
 class Linears:
-    """Up to three layers that share an input. Its `low` is kept for the backward pass."""
+    """Up to three layers that share an input. Their low-rank values are kept."""
 
     def __init__(
         self,
@@ -175,7 +183,7 @@ class Linears:
         grads: Sequence[Tensor],
         x: Tensor | None,
         parameters: Parameters,
-        kept: Sequence[Any],
+        kept: list[Any],
         keys: Keys,
         wanted: Sequence[bool],
         overwrite: bool,
@@ -187,7 +195,10 @@ class Linears:
 
 
 class Mlp:
-    """Gate, up and down layers without biases. The hidden values are not kept."""
+    """Gate, up and down layers without biases. The hidden values come last of what is kept.
+
+    The backward pass can do without them, and a frozen down layer has no use for them.
+    """
 
     def __init__(self, leading: Sequence[int], layers: Sequence[Layer], activation: str) -> None:
         group = _group(prod(leading), layers, range(2), joint=True)
@@ -219,22 +230,24 @@ class Mlp:
         hidden, projected = self._new_hidden(), self._new_projected()
         self._project(lefts, rights, hidden, *projected.split_with_sizes(self._halves, 1))
         outputs, kept = self._down.forward(hidden, parameters[8:], keys)
-        return outputs, [low, *kept, projected]
+        return outputs, [low, *kept, projected, hidden if parameters[8].requires_grad else None]
 
     def backward(
         self,
         grads: Sequence[Tensor],
         x: Tensor | None,
         parameters: Parameters,
-        kept: Sequence[Any],
+        kept: list[Any],
         keys: Keys,
         wanted: Sequence[bool],
         overwrite: bool,
     ) -> list[Tensor | None]:
         """With `overwrite`, the gradients of gate and up take the place of those values."""
-        first, down, (low, down_low, projected) = self._first, self._down.shared, kept
+        first, down, (low, down_low, projected) = self._first, self._down.shared, kept[:3]
         ours, last = parameters[:8], parameters[8:]
-        of_down, term = down.parameter_gradients(grads, projected, last, down_low, keys, wanted[9:])
+        of_down, term = down.parameter_gradients(
+            grads, projected, last, down_low, keys, wanted[9:], kept.pop()
+        )
         if not any(wanted[:9]):
             return [*[None] * 9, *of_down]
         halves = projected.split_with_sizes(self._halves, 1)

@@ -1,0 +1,1 @@
+"""The linear layers of a patched model, with or without LoRA adapters. It has no public op."""

@@ -1,1 +1,0 @@
-"""Linear layers and gated MLPs with low-rank adapters (LoRA), forward and backward."""
