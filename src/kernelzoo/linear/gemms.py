@@ -25,7 +25,7 @@ _LEAST_ROWS = 65
 
 def own_kernels(device: Device | None, family: str | None, *operands: Tensor) -> Any:
     """The first operand has a row for each token."""
-    fits = device and len(operands[0]) >= _LEAST_ROWS and mlp_launch.operand_strides(*operands)
+    fits = device and len(operands[0]) >= _LEAST_ROWS and mlp_launch.readable_strides(*operands)
     return specialized(device, family) if device and fits else None
 
 

@@ -119,6 +119,11 @@ def input_gradient(
 
 
 def operand_strides(*operands: Tensor) -> list[int] | None:
+    """`readable_strides`, if the last operand's rows also fill whole vectors of the result."""
+    return readable_strides(*operands) if len(operands[-1]) % 8 == 0 else None
+
+
+def readable_strides(*operands: Tensor) -> list[int] | None:
     """Return the row strides, if the fused kernels can read these operands 16 bytes at a time."""
     strides = [layout.row_stride(operand) or 0 for operand in operands]
     readable = all(
@@ -128,7 +133,7 @@ def operand_strides(*operands: Tensor) -> list[int] | None:
         and layout.alignment(stride, operand.shape[-1]) >= 8
         for operand, stride in zip(operands, strides, strict=True)
     )
-    return strides if readable and len(operands[-1]) % 8 == 0 else None
+    return strides if readable else None
 
 
 def _gemm(

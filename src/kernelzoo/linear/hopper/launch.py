@@ -36,8 +36,10 @@ def weight_gradient(device: Device, grad: Tensor, x: Tensor) -> Fill | None:
     return gemm_launch(kernels.weight_gradient_tma, device, tile, [grad, x], [out]).run
 
 
-def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill:
+def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | None:
     rows, width = len(lefts[0]), len(rights[0])
+    if width % 8:
+        return None
     tile = tiles.gated(device, rows, width)
     hidden, half = (tile.result(lefts[0].dtype, rows, width, n * width) for n in (1, 2))
     kernel, tile = kernels.linear_gated_fwd_tma, replace(tile, weights=2)
