@@ -61,6 +61,9 @@ class Target:
 def _contested(measurement: Measurement) -> Measurement:
     if not derive.peers(measurement):
         raise KeyError("no peer ran")
+    is_step = measurement.case.suite.endswith(("FullLlamaStep", "LoraLlamaStep"))
+    if is_step and "compile_liger" not in measurement.timings:
+        raise KeyError("the fastest peer that we know of did not run")
     return measurement
 
 

@@ -38,6 +38,15 @@ def test_an_aim_is_not_met_by_what_did_not_run(target):
     assert target.value(every | {name: replace(last, status="wrong")}) is None
 
 
+@pytest.mark.parametrize(("peer", "expected"), [("liger", None), ("compile_liger", 2)])
+def test_a_steps_aim_needs_the_compiled_peer(peer, expected):
+    target = next(target for target in TARGETS if target.cases.startswith("FullLlamaStep"))
+    params = {"model": "m", "sequence": 512, "kernels": "all"}
+    (measured,) = cases(1, ours=1, eager=9, **{peer: 2}).values()
+    case = CaseId("bench_llama.FullLlamaStep", params, "1")
+    assert target.value({str(case): replace(measured, case=case)}) == expected
+
+
 def test_the_page_is_what_the_committed_results_give():
     status = ["git", "status", "--porcelain", "results"]
     if subprocess.run(status, cwd=performance.ROOT, capture_output=True).stdout:

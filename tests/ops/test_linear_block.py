@@ -186,8 +186,10 @@ def test_a_normed_block_is_its_steps_in_turn_and_a_kept_graph_serves_twice(
         )
         torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
     for y in (first, second):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(y, x, create_graph=True)
+        tracked = torch.autograd.grad(y, leaves, create_graph=True, materialize_grads=True)
+        torch.testing.assert_close(tracked, expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(tracked[0].sum(), x)
 
 
 def test_an_unused_projection_gets_no_gradient():

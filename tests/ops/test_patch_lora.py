@@ -97,8 +97,9 @@ def test_adapters_added_after_patching(device, calls, settings, expected):
 def test_a_second_derivative_raises(device):
     model = pair(device)[1].model
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    first = torch.autograd.grad(model(**batch(device)).loss, trained, create_graph=True)[0]
     with pytest.raises(RuntimeError, match="no second derivative; unpatch"):
-        torch.autograd.grad(model(**batch(device)).loss, trained, create_graph=True)
+        first.sum().backward()
 
 
 def test_biases_may_train(device):

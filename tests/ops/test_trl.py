@@ -136,12 +136,16 @@ def test_a_model_that_sft_trainer_has_tagged_keeps_its_logits(device):
     assert patched(**inputs, skip_logits=True).logits is None
 
 
+def all_fields(output):
+    return [getattr(output, field.name) for field in fields(output)]
+
+
 def test_whoever_reads_dropped_logits_is_told_of_keep_logits(device):
     (stock, patched), inputs = pair(device), batch(device)
     with warnings.catch_warnings(action="error"):
         output = convert_to_fp32(patched(**inputs, use_cache=False))
         assert isinstance(output, type(stock(**inputs))) and "logits=None" in repr(output)
-        assert [getattr(output, field.name) for field in fields(output)][1] is None
+        assert all_fields(output)[1] is None
         assert output.get("logits") is None and output[0] is output["loss"] is output.loss
         assert pickle.loads(pickle.dumps(output)).loss == copy.copy(output).loss
     with pytest.warns(UserWarning, match=r"keep_logits=True"):

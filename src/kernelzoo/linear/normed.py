@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..norm.ops import backward_plans, forward_plans
 from ..runtime.dispatch import eager_apply
-from ..runtime.op_routes import take_saved
-from .ops import flattened, needs_input, planned, refuse_second_derivative
+from .ops import Gradients, first_order, flattened, needs_input, planned
 from .records import Layer
 
 
@@ -54,14 +53,13 @@ class NormedBlock(torch.autograd.Function):
         return x, normed, *outputs
 
     @staticmethod
-    def backward(
-        ctx: Any, grad_stream: Tensor | None, grad_normed: Tensor | None, *grads: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+    @first_order
+    def backward(ctx: Any, saved: list[Any], overwrite: bool, *given: Tensor | None) -> Gradients:
+        grad_stream, grad_normed, *grads = given
         block, activation, options, group = ctx.plan
         for_x, for_update, for_weight, _, *wanted = ctx.needs_input_grad
-        given = next(grad for grad in (*grads, grad_stream, grad_normed) if grad is not None)
-        (x, weight, normed, keys, *kept), overwrite = take_saved(ctx, given)
+        x, weight, normed, keys, *kept = saved
+        saved.clear()  # The block frees the hidden values as soon as it can.
         parameters, kept = kept[: len(wanted)], kept[len(wanted) :]
         dense = []
         for place, grad in enumerate(grads):

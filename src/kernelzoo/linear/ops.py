@@ -6,7 +6,7 @@ any float dtype. They are multiplied in the weights', as under autocast.
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from ..runtime.op_routes import take_saved
 from ..runtime.plans import Planned
 from . import blocks, dropout
 from .records import Layer
+
+Gradients = tuple[Tensor | None, ...]
 
 
 def linear_block(
@@ -85,12 +87,34 @@ def needs_input(wanted: Sequence[bool], activation: str | None) -> bool:
     return any(wanted[: 8 if activation else None])
 
 
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "a patched model's linear layers have no second derivative; unpatch it for "
-            "create_graph=True"
-        )
+def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Decorates `backward(ctx, saved, overwrite, *grads)`, which may empty the `saved` list."""
+
+    def run(ctx: Any, *grads: Tensor | None) -> Gradients:
+        given = [grad for grad in grads if grad is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        (*saved,), overwrite = take_saved(ctx, given[0])
+        if not torch.is_grad_enabled():
+            return backward(ctx, saved, overwrite, *grads)
+        with torch.no_grad():
+            found = backward(ctx, [*saved], overwrite, *grads)
+        results: Gradients = _NoSecondDerivative.apply(found, *saved, *grads)  # type: ignore[no-untyped-call]
+        return results
+
+    return run
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """It ties gradients to their sources, so that a second derivative is never silently zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Gradients, *sources: Tensor | None) -> Gradients:
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError("a patched model's linear layers have no second derivative; unpatch it")
 
 
 class LinearBlock(torch.autograd.Function):
@@ -104,9 +128,10 @@ class LinearBlock(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
-        (x, keys, *kept), overwrite = take_saved(ctx, grads[0])
+    @first_order
+    def backward(ctx: Any, saved: list[Any], overwrite: bool, *grads: Tensor) -> Gradients:
+        x, keys, *kept = saved
+        saved.clear()  # The block frees the hidden values as soon as it can.
         for_x, _, *wanted = ctx.needs_input_grad
         parameters, kept = kept[: len(wanted)], kept[len(wanted) :]
         dense = [grad.contiguous() for grad in grads]
