@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import kernelzoo as kz
+from kernelzoo.linear import deferred
 from kernelzoo.linear.ops import linear_block
 from kernelzoo.linear.records import Layer
 from kernelzoo.optim import in_backward, in_gemm
@@ -110,6 +111,14 @@ def test_a_gradients_gemm_waits_for_the_optimizer_unless_something_reads_it(devi
     optimizer.close()
     loss().backward()
     assert {type(weight.grad) for weight in weights} == {torch.Tensor}
+
+
+def test_a_weight_that_has_moved_is_awaited_at_its_new_address(device):
+    weights, _ = weights_and_loss(device)
+    optimizer, old = kz.optim.AdamWInBackward(weights), weights[0].data
+    weights[0].data = old.clone()
+    optimizer.step()
+    assert weights[0].data_ptr() in deferred.awaited and old.data_ptr() not in deferred.awaited
 
 
 @pytest.mark.gpu

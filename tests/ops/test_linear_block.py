@@ -192,6 +192,12 @@ def test_a_normed_block_is_its_steps_in_turn_and_a_kept_graph_serves_twice(
         torch.autograd.grad(tracked[0].sum(), x)
 
 
+def test_a_plain_layer_adds_its_bias_before_it_rounds():
+    (layer,) = make_layers("cpu", torch.bfloat16, [(32, 64)], [0], bias=True)
+    x = inputs("cpu", torch.bfloat16, 2, 9, 64)
+    assert torch.equal(linear_block(x, [layer])[0], linear(x, *layer[:2]))
+
+
 def test_an_unused_projection_gets_no_gradient():
     layers = make_layers("cpu", torch.float32, [(8, 8)] * 3, (0, 2, 0), trained=True)
     x = inputs("cpu", torch.float32, 4, 8)

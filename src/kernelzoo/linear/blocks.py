@@ -168,14 +168,17 @@ class Linears:
         if shared.steps:
             low, packed = shared.forward(x, parameters, keys)
             lows = low.split_with_sizes(self._sizes, 1) if len(packed) > 1 else (low,)
-        for (new, fill, slot), weight in zip(self._work, parameters[::4], strict=True):
+        each = zip(self._work, parameters[::4], parameters[1::4], strict=True)
+        for (new, fill, slot), weight, bias in each:
             outputs.append(out := new())
-            if slot is None:
-                fill((x,), (weight,), out)
-            else:
+            if slot is not None:
                 fill((x, lows[slot]), (weight, packed[slot]), out)
-        for place in shared.biased:
-            outputs[place].add_(parameters[4 * place + 1])
+                if bias is not None:
+                    out.add_(bias)
+            elif bias is None:
+                fill((x,), (weight,), out)
+            else:  # cuBLAS adds the bias before it rounds.
+                torch.addmm(bias.to(x.dtype), as_matrix(x), weight.T, out=as_matrix(out))
         return outputs, [low]
 
     def backward(

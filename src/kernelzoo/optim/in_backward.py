@@ -81,7 +81,13 @@ class AdamWInBackward(AdamW):
             trains = param.requires_grad  # A frozen one may be thawed later.
             self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
             param.requires_grad_(trains)
-        self._awaited.update(map(Tensor.data_ptr, params))
+        self._await_gradients()
+
+    def _await_gradients(self) -> None:
+        """Each step does this again, since parameters may move."""
+        deferred.awaited.difference_update(self._awaited)
+        self._awaited.clear()
+        self._awaited.update(p.data_ptr() for group in self.param_groups for p in group["params"])
         deferred.awaited.update(self._awaited)
 
     def close(self) -> None:
@@ -135,6 +141,7 @@ class AdamWInBackward(AdamW):
         with torch.enable_grad():
             loss = closure() if closure else None
         self._end_step()
+        self._await_gradients()
         torch.compiler.disable(self._step)()  # Gradients may also have been assigned by hand.
         return loss
 
