@@ -92,13 +92,15 @@ def chunked(
     defer: bool,
     step_for: Callable[[Tensor, int], Step],
     chunks: tiles.Chunks | None = None,
+    entropy: bool = False,
 ) -> Callable[..., Gradients]:
     """Return a function of x, the weight, a flat target, the bias, and more tensors for the steps.
 
     `step_for` makes a chunk's step from an example of its logits and its first row. The step gets
     the logits, the target and those other tensors. If gradients are wanted, it turns the logits
     into theirs, which go into the other gradients before the next chunk is begun. With `defer`,
-    the one chunk is returned in place of the weight's gradient.
+    the one chunk is returned in place of the weight's gradient. `entropy` says that the step takes
+    the rows' entropies.
     """
     (classes, hidden), (for_x, for_weight, for_bias) = weight.shape, wanted
     chunks = chunks or tiles.chunks(row_count(x), hidden, classes, x.element_size(), for_weight)
@@ -119,6 +121,10 @@ def chunked(
             own, padded = compact(matrix[chunk]), new_logits()
             logits = padded[:, :classes]
             _project(own, weight, bias, target[chunk], logits, within)
+            if entropy and x.dtype == torch.float32:  # That magnifies the largest logit's error.
+                top, columns = logits.max(1, keepdim=True)
+                exact = _exact_logits(own, weight, bias, columns[:, 0])
+                torch.where(logits == top, exact, logits, out=logits)
             step(logits, target, *others)
             if classes:
                 if for_x:
@@ -163,8 +169,12 @@ def _project(
     if x.dtype == torch.float32 and len(weight):
         # The label's logit goes into the loss whole, and fp32 is fine enough to show its error.
         columns = label_columns(labels, len(weight))
-        exact = (x.double() * weight[columns]).sum(1) + (0 if bias is None else bias[columns])
-        out.scatter_(1, columns[:, None], exact.float()[:, None])
+        out.scatter_(1, columns[:, None], _exact_logits(x, weight, bias, columns))
+
+
+def _exact_logits(x: Tensor, weight: Tensor, bias: Tensor | None, columns: Tensor) -> Tensor:
+    exact = (x.double() * weight[columns]).sum(1) + (0 if bias is None else bias[columns])
+    return exact.float()[:, None]
 
 
 def row_stride(classes: int) -> int:

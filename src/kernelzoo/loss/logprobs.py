@@ -43,7 +43,7 @@ def plan(
         chunks = tiles.frozen_chunks(rows, classes, x.element_size())
     maker = partial(_launch, device) if device else _portable
     step_for = partial(maker, gradient=any(wanted), settings=settings)
-    in_chunks = head.chunked(x, weight, wanted, False, step_for, chunks)
+    in_chunks = head.chunked(x, weight, wanted, False, step_for, chunks, entropy=True)
     allocators = [dispatch.empty(*result, x.device) for result in result_shapes(target)]
 
     def run(
