@@ -44,7 +44,7 @@ class ComputedMlp(Computed):
     """An MLP that is computed when the norm before it is called."""
 
     def __init__(self, mlp: Any) -> None:
-        self._child, self._given = mlp, None
+        super().__init__(mlp, None, None)
 
     def after(self, norm: Any, x: Any) -> Any:
         """Stand in for a call of that norm."""

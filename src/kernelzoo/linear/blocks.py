@@ -61,7 +61,6 @@ class _Shared:
         self.places = [adapter.layer for adapter in group.adapters]
         self._spots = [4 * place + item for item in (2, 3) for place in self.places]
         self._matrices: Any = self._spots and itemgetter(*self._spots)
-        self.biased = [place for place, layer in enumerate(layers) if layer.bias is not None]
         self.drops = group.drops
         self.steps: Any = self._steps(activation) if self.places else None
         self.new_input = dispatch.empty((*leading, group.in_features), group.dtype, group.device)
@@ -111,9 +110,9 @@ class _Shared:
                     found[spot] = deferred.gradient_of(
                         parameters[spot], grads[place], given, plan()
                     )
-        for place in self.biased:
+        for place, grad in enumerate(grads):
             if wanted[4 * place + 1]:
-                found[4 * place + 1] = as_matrix(grads[place]).sum(0)
+                found[4 * place + 1] = as_matrix(grad).sum(0)
         if not self.steps:
             return found, ()
         own, matrices = [grads[place] for place in self.places], self._matrices(parameters)

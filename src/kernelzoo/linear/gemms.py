@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..mlp import launch as mlp_launch
 from ..mlp import routes as mlp_routes
+from ..mlp.tiles import DECODE_ROWS
 from ..runtime import dispatch
 from ..runtime.architectures import specialized
 from ..runtime.blas import as_matrix, compact, gemm
@@ -20,12 +21,10 @@ from ..runtime.layout import aligned
 Fill = Callable[..., None]
 Tensors = Sequence[Tensor]
 
-_LEAST_ROWS = 65
-
 
 def own_kernels(device: Device | None, family: str | None, *operands: Tensor) -> Any:
     """The first operand has a row for each token."""
-    fits = device and len(operands[0]) >= _LEAST_ROWS and mlp_launch.readable_strides(*operands)
+    fits = device and len(operands[0]) > DECODE_ROWS and mlp_launch.readable_strides(*operands)
     return specialized(device, family) if device and fits else None
 
 

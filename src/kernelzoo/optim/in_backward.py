@@ -85,8 +85,7 @@ class AdamWInBackward(AdamW):
 
     def _await_gradients(self) -> None:
         """Each step does this again, since parameters may move."""
-        deferred.awaited.difference_update(self._awaited)
-        self._awaited.clear()
+        _stop_awaiting(self._awaited)
         self._awaited.update(p.data_ptr() for group in self.param_groups for p in group["params"])
         deferred.awaited.update(self._awaited)
 
@@ -163,9 +162,13 @@ def _on_gradient(optimizer: Callable[[], Any], index: int, param: Tensor) -> Non
         optimizer()._collect(index, param)
 
 
+def _stop_awaiting(addresses: set[int]) -> None:
+    deferred.awaited.difference_update(addresses)
+    addresses.clear()
+
+
 def _remove(hooks: list[RemovableHandle], awaited: set[int]) -> None:
-    deferred.awaited.difference_update(awaited)
-    awaited.clear()
+    _stop_awaiting(awaited)
     while hooks:
         hooks.pop().remove()
 

@@ -15,21 +15,19 @@ from ..runtime.launcher import Chain, Launch
 from ..runtime.layout import aligned
 from ..runtime.plans import Planned
 from . import kernels
-from .records import Settings
+from .records import NUMBERS, Settings
 
 _SLOT = ["param", "exp_avg", "exp_avg_sq"]
-_NUMBERS = ["lr", "rate1", "rate2", "weight_decay", "eps"]
-_PREPARE = ["step", "factors", "lr_tensor", *_NUMBERS[:4]]
+_PREPARE = ["step", "factors", "lr_tensor", *NUMBERS[:4]]
 _UPDATE = ["grad", "x", *_SLOT, *_SLOT, "factors", "rate1", "rate2", "eps"]
 
 
 def update(product: Product, param: Tensor, state: dict[str, Tensor], settings: Settings) -> bool:
     """Return False, with nothing changed, if there is no kernel for these tensors."""
-    lr, beta1, beta2, eps, weight_decay, _, _ = settings
     matrices = product.grad, product.x, param, state["exp_avg"], state["exp_avg_sq"]
-    rates = (lr,) if isinstance(lr, Tensor) else ()
-    numbers = 0.0 if rates else lr, 1 - beta1, 1 - beta2, weight_decay, eps
-    return aligned(*matrices) and _plans.run((*matrices, state["step"], *rates), values=(numbers,))
+    rates = (settings.lr,) if isinstance(settings.lr, Tensor) else ()
+    tensors = *matrices, state["step"], *rates
+    return aligned(*matrices) and _plans.run(tensors, values=(settings.numbers(),))
 
 
 @Planned
@@ -45,7 +43,9 @@ def _plans(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:
         return lambda *arguments: False
     prepare = Launch(kernels.adamw_prepare_one, (1,), device, warps=1)
     names = ["factors", "grad", "x", *_SLOT, "step", "lr_tensor"][: 1 + len(tensors)]
-    chain = Chain(names + _NUMBERS, [(prepare, _PREPARE), (own.update(device, *operands), _UPDATE)])
+    chain = Chain(
+        [*names, *NUMBERS], [(prepare, _PREPARE), (own.update(device, *operands), _UPDATE)]
+    )
     new_factors = dispatch.empty((3,), torch.float32, x.device)
 
     def run(*arguments: Any) -> bool:

@@ -12,7 +12,7 @@ from ..runtime.device import Device
 from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div, power_of_two
 from . import kernels
-from .records import Settings, Slot
+from .records import NUMBERS, Settings, Slot
 
 MOST_TENSORS = 512
 """In one launch, since each program looks through them all for its own."""
@@ -22,7 +22,6 @@ _PREPARE_BLOCK = 32
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _PREPARE = ("table", "factors", "lr_tensor", "found_inf", "lr", "rate1", "rate2", "weight_decay")
 _UPDATE = ("table", "factors", "grad_scale", "found_inf", "rate1", "rate2", "eps")
-_NUMBERS = ("lr", "rate1", "rate2", "weight_decay", "eps")
 
 
 class Update:
@@ -69,7 +68,6 @@ class Update:
 
     def __call__(self, grads: Sequence[Tensor], settings: Settings) -> None:
         """Every call has the same kinds of `settings`."""
-        lr, beta1, beta2, eps, weight_decay, grad_scale, found_inf = settings
         # A copy from pinned memory waits for nothing. Under capture, torch keeps it for replays.
         size, pinned = len(self._lasting) + len(grads), self._where.type == "cuda"
         table = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
@@ -77,18 +75,17 @@ class Update:
         given = {
             "table": table,
             "factors": self._new_factors(),
-            "lr_tensor": lr,
-            "grad_scale": grad_scale,
-            "found_inf": found_inf,
+            "lr_tensor": settings.lr,
+            "grad_scale": settings.grad_scale,
+            "found_inf": settings.found_inf,
         }
         tensors = {
             name: value.to(self._where, non_blocking=True)
             for name, value in given.items()
             if isinstance(value, Tensor)
         }
-        self._chain = self._chain or Chain([*tensors, *_NUMBERS], self._steps)
-        numbers = (0.0 if isinstance(lr, Tensor) else lr, 1 - beta1, 1 - beta2, weight_decay, eps)
-        self._chain.run([*tensors.values()], numbers)
+        self._chain = self._chain or Chain([*tensors, *NUMBERS], self._steps)
+        self._chain.run([*tensors.values()], settings.numbers())
 
 
 def _integers(numbers: list[int]) -> Tensor:

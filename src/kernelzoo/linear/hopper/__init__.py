@@ -1,1 +1,1 @@
-"""The GEMMs that take an adapter as more K steps, on sm_90."""
+"""The linear layers' GEMMs on sm_90, which take an adapter as more K steps."""

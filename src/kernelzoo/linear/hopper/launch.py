@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...mlp.hopper.tiles import backward_tile
 from ...runtime.device import Device
-from ...runtime.hopper.pipeline_launch import Tile, gemm_launch
+from ...runtime.hopper.pipeline_launch import Tile, gemm_launch, weight_gradient_launch
 from . import kernels, tiles
 
 Fill = Callable[..., None]
@@ -31,9 +31,7 @@ def weight_gradient(device: Device, grad: Tensor, x: Tensor) -> Fill | None:
     (tokens, rows), width = grad.shape, x.shape[1]
     if not (tile := tiles.summed(device, rows, [tokens], width, tokens)):
         return None
-    out = tile.result(x.dtype, rows, width, width)
-    tile = replace(tile, transposed=True, left_transposed=True, in_place=True)
-    return gemm_launch(kernels.weight_gradient_tma, device, tile, [grad, x], [out]).run
+    return weight_gradient_launch(kernels.weight_gradient_tma, device, tile, grad, x, 1, 0).run
 
 
 def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | None:

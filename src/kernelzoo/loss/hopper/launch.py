@@ -1,12 +1,11 @@
 """Bound launches of the sm_90 kernels, with the descriptors of their tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch import Tensor
 
 from ...runtime.device import Device
-from ...runtime.hopper.pipeline_launch import Tile, gemm_launch
+from ...runtime.hopper.pipeline_launch import Tile, gemm_launch, weight_gradient_launch
 from . import kernels
 
 # The rows of a group, at most 2,048, stay in L2 while the weight streams past once.
@@ -32,8 +31,6 @@ def powers(
 
 def weight_gradient(device: Device, powers: Tensor, x: Tensor, add: bool) -> Callable[..., None]:
     """Takes a chunk's powers, its scaled x, and the dense sum over the chunks."""
-    tile = replace(_WEIGHT_TILE, transposed=True, left_transposed=True, in_place=True)
-    total = tile.result(x.dtype, powers.shape[1], x.shape[1], x.shape[1])
     kernel = kernels.head_weight_gradient_tma
-    run = gemm_launch(kernel, device, tile, [powers, x], [total], [total] * add).run
+    run = weight_gradient_launch(kernel, device, _WEIGHT_TILE, powers, x, 1, int(add)).run
     return lambda powers, x, total: run(powers, x, total, total if add else None)

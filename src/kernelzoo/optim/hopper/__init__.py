@@ -1,1 +1,1 @@
-"""The GEMMs that take an adapter as more K steps, on sm_90."""
+"""AdamW inside a weight gradient's GEMM, on sm_90."""

@@ -151,3 +151,12 @@ def gemm_launch(
     return PipelineLaunch(
         kernel, device, tile, count, [*matrices, *sources, *results], tile.ring_bytes, **arguments
     )
+
+
+def weight_gradient_launch(
+    kernel: Any, device: Device, tile: Tile, grad: Tensor, x: Tensor, results: int, sources: int
+) -> PipelineLaunch:
+    """For `grad.T @ x`, whose epilogue stores and loads so many dense matrices of that shape."""
+    tile = replace(tile, transposed=True, left_transposed=True, in_place=True)
+    dense = tile.result(x.dtype, grad.shape[1], x.shape[1], x.shape[1])
+    return gemm_launch(kernel, device, tile, [grad, x], [dense] * results, [dense] * sources)
