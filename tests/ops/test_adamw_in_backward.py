@@ -127,7 +127,9 @@ def test_a_weight_that_has_moved_is_awaited_at_its_new_address(device):
     [
         (torch.bfloat16, 512, 4096, 4096, False),
         (torch.bfloat16, 4096, 14336, 4096, True),
+        (torch.bfloat16, 2051, 4488, 904, False),
         (torch.bfloat16, 2051, 4496, 912, False),
+        (torch.float16, 65, 200, 72, False),
         (torch.float16, 65, 208, 80, False),
     ],
 )
