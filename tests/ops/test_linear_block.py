@@ -1,5 +1,7 @@
 """Linear layers with and without adapters, against the same formula in fp64."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import gelu, linear, silu
@@ -8,6 +10,7 @@ from kernelzoo.linear.normed import normed_block
 from kernelzoo.linear.ops import linear_block
 from kernelzoo.linear.records import Layer
 from kernelzoo.norm.ops import add_rms_norm
+from kernelzoo.runtime.plans import forget_plans
 
 from . import offline_gpu
 
@@ -192,6 +195,16 @@ def test_a_normed_block_is_its_steps_in_turn_and_a_kept_graph_serves_twice(
         torch.autograd.grad(tracked[0].sum(), x)
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_saved_tensors_may_come_back_in_another_layout(backend, activation):
+    """Offloading hooks return dense copies, and PiSSA makes adapters that are transposed."""
+    shapes = mlp_shapes(16, 24) if activation else [(24, 16)]
+    layers = make_layers(backend.device, torch.float16, shapes, [4] * len(shapes))
+    layers = [own._replace(a=own.a.T.contiguous().T, b=own.b.T.contiguous().T) for own in layers]
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+        check(inputs(backend.device, torch.float16, 7, 16), layers, activation)
+
+
 def test_a_plain_layer_adds_its_bias_before_it_rounds():
     (layer,) = make_layers("cpu", torch.bfloat16, [(32, 64)], [0], bias=True)
     x = inputs("cpu", torch.bfloat16, 2, 9, 64)
@@ -269,6 +282,40 @@ def test_unaligned_weights_and_graph_capture(cuda):
         (y,) = linear_block(x, layers, "silu")
     results = [graph.replay() or y.clone() for _ in range(2)]
     assert torch.stack(results).isfinite().all() and not torch.equal(*results)
+
+
+def normed_step(device, activation, rank, dropout, seed):
+    shapes = mlp_shapes(256, 512) if activation else [(256, 256)] * 3
+    layers = make_layers(device, torch.bfloat16, shapes, [rank] * 3, dropout, trained=not rank)
+    torch.manual_seed(seed)
+    x, update, weight = (inputs(device, torch.bfloat16, *s) for s in [(200, 256)] * 2 + [(256,)])
+    stream, _, *outputs = normed_block(x, update, (weight, 1e-6, 0.0), layers, activation)
+    return with_gradients([stream, *outputs], x, [*layers, (update, weight)])
+
+
+def replayed_step(*arguments):
+    normed_step(*arguments, seed=1)
+    with mock.patch("kernelzoo.linear.normed.planned", None):
+        return normed_step(*arguments, seed=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "dropout"), [(0, 0.0), (16, 0.0), (16, 0.1)])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_replayed_step_gives_the_bits_of_a_first_one(cuda, activation, rank, dropout):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("other cards run cuBLAS, so nothing is replayed")
+    replayed = replayed_step("cuda", activation, rank, dropout)
+    forget_plans()
+    first = normed_step("cuda", activation, rank, dropout, seed=2)
+    torch.testing.assert_close(replayed, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("activation", "rank"), [(None, 0), ("silu", 16)])
+def test_a_second_step_repeats_the_launches_without_its_plans(activation, rank):
+    launches = offline_gpu.in_subprocess(90, replayed_step, "cpu", activation, rank, 0.0)
+    names = [own.name for own in launches]
+    assert "linear_tma" in names and names == 2 * names[: len(names) // 2]
 
 
 def an_mlp(rows, rank, dropout):

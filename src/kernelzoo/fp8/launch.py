@@ -55,7 +55,7 @@ def block(device: Device, named: dict[str, Tensor], again: Again) -> Callable[..
         for allocate in allocators:
             tensors.append(allocate())
         numbers = (up_alpha, down_alpha, 1 / input_scale, 1 / hidden_scale)
-        if not chain.run_directly(tensors, numbers):
+        if not chain.run_directly([*map(Tensor.data_ptr, tensors)], numbers):
             pairs = zip(names, tensors, strict=True)
             if misaligned := [n for n, t in pairs if n in _READ_IN_16_BYTES and t.data_ptr() % 16]:
                 return on_copies(misaligned, *arguments)

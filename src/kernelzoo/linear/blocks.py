@@ -232,7 +232,7 @@ class Mlp:
         hidden, projected = self._new_hidden(), self._new_projected()
         self._project(lefts, rights, hidden, *projected.split_with_sizes(self._halves, 1))
         outputs, kept = self._down.forward(hidden, parameters[8:], keys)
-        return outputs, [low, *kept, projected, hidden if parameters[8].requires_grad else None]
+        return outputs, [low, *kept, projected, hidden]
 
     def backward(
         self,

@@ -16,7 +16,8 @@ from ..runtime import checks
 from ..runtime.dispatch import NAMESPACE, eager_apply
 from ..runtime.op_routes import take_saved
 from ..runtime.plans import Planned
-from . import blocks, dropout
+from ..runtime.replay import Replayed, Results
+from . import blocks, deferred, dropout
 from .records import Layer
 
 Gradients = tuple[Tensor | None, ...]
@@ -82,9 +83,45 @@ def planned(shape: Sequence[int], parameters: Sequence[Any], *settings: Any) -> 
     return _plans.run(tensors, tuple([tensor is None for tensor in parameters]), shape, *settings)
 
 
+def output_count(settings: Any) -> int:
+    activation, scales, _ = settings
+    return 1 if activation else len(scales)
+
+
 def needs_input(wanted: Sequence[bool], activation: str | None) -> bool:
     """Whether the `wanted` gradients of the parameters depend on the block's input."""
     return any(wanted[: 8 if activation else None])
+
+
+def to_keep(kept: Sequence[Any], trains_down: bool, activation: str | None) -> Sequence[Any]:
+    """A frozen down layer has no use for the hidden values."""
+    return [*kept[:-1], None] if activation and not trains_down else kept
+
+
+def run_backward(steps: Replayed, tensors: list[Any], *options: Any) -> Results:
+    """A deferred gradient is no buffer that a replay could allocate."""
+    return (steps.function if deferred.awaited else steps.run)(tensors, *options)
+
+
+@Replayed
+def _forward_steps(tensors: list[Any], settings: Any, trains_down: bool) -> Results:
+    x, keys, *parameters = tensors
+    outputs, kept = planned(x.shape, parameters, *settings).forward(x, parameters, keys)
+    return [*outputs, *to_keep(kept, trains_down, settings[0])]
+
+
+@Replayed
+def _backward_steps(
+    tensors: list[Any], shape: Sequence[int], settings: Any, wanted: Sequence[bool], overwrite: bool
+) -> Results:
+    """The tensors are the outputs' gradients, x, the keys, the parameters, and what was kept."""
+    count, size = output_count(settings), len(wanted) - 1
+    grads, (x, keys, *kept) = tensors[:count], tensors[count:]
+    tensors.clear()  # The block frees the hidden values as soon as it can.
+    parameters, kept = kept[:size], kept[size:]
+    block = planned(shape, parameters, *settings)
+    found: Results = block.backward(grads, x, parameters, kept, keys, wanted, overwrite)
+    return found
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
@@ -121,23 +158,19 @@ class LinearBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, others: Any, *parameters: Any) -> tuple[Tensor, ...]:
         keys, settings = others
-        ctx.block, ctx.owns_outputs = planned(x.shape, parameters, *settings), True
-        outputs, kept = ctx.block.forward(x := x.contiguous(), parameters, keys)
-        needed = needs_input(ctx.needs_input_grad[2:], settings[0])
-        ctx.save_for_backward(x if needed else None, keys, *parameters, *kept)
-        return tuple(outputs)
+        wanted, count = ctx.needs_input_grad[2:], output_count(settings)
+        results = _forward_steps.run([x := x.contiguous(), keys, *parameters], settings, wanted[-4])
+        needed = needs_input(wanted, settings[0])
+        ctx.save_for_backward(x if needed else None, keys, *parameters, *results[count:])
+        ctx.plan, ctx.owns_outputs = (x.shape, settings), True
+        return tuple(results[:count])
 
     @staticmethod
     @first_order
     def backward(ctx: Any, saved: list[Any], overwrite: bool, *grads: Tensor) -> Gradients:
-        x, keys, *kept = saved
-        saved.clear()  # The block frees the hidden values as soon as it can.
-        for_x, _, *wanted = ctx.needs_input_grad
-        parameters, kept = kept[: len(wanted)], kept[len(wanted) :]
-        dense = [grad.contiguous() for grad in grads]
-        grad_x, *found = ctx.block.backward(
-            dense, x, parameters, kept, keys, (for_x, *wanted), overwrite
-        )
+        saved[:0] = [grad.contiguous() for grad in grads]
+        wanted = ctx.needs_input_grad[0], *ctx.needs_input_grad[2:]
+        grad_x, *found = run_backward(_backward_steps, saved, *ctx.plan, wanted, overwrite)
         return grad_x, None, *found
 
 
@@ -171,11 +204,12 @@ def _fake_forward(x: Tensor, parameters: list[Any], keys: Any, activation: Any, 
     f"linear_block(Tensor x, Tensor?[] parameters, Tensor? keys, {_SETTINGS}) -> Tensor[]",
     _fake_forward,
 )
-def _forward(x: Tensor, parameters: list[Any], keys: Any, *settings: Any) -> list[Tensor]:
-    """Return the outputs, and then what is kept."""
-    block = planned(x.shape, parameters, settings[0], *map(tuple, settings[1:]))
-    outputs, kept = block.forward(x.contiguous(), parameters, keys)
-    return [*outputs, *[x.new_empty((prod(x.shape[:-1]), 0)) if t is None else t for t in kept[:3]]]
+def _forward(x: Tensor, parameters: list[Any], keys: Any, *given: Any) -> list[Tensor]:
+    """Return the outputs, and then what is kept but for the hidden values."""
+    settings = given[0], *map(tuple, given[1:])
+    results = _forward_steps.run([x.contiguous(), keys, *parameters], settings, False)
+    results = results[:-1] if settings[0] else results
+    return [x.new_empty((prod(x.shape[:-1]), 0)) if t is None else t for t in results]
 
 
 def _fake_backward(grads: Any, x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
@@ -191,9 +225,9 @@ def _fake_backward(grads: Any, x: Tensor, parameters: list[Any], *others: Any) -
 def _backward(grads: list[Tensor], x: Tensor, parameters: list[Any], *others: Any) -> list[Tensor]:
     """Return the wanted gradients."""
     kept, keys, wanted, activation, scales, dropouts = others
-    block = planned(x.shape, parameters, activation, tuple(scales), tuple(dropouts))
-    grads = [grad.contiguous() for grad in grads]
-    found = block.backward(grads, x.contiguous(), parameters, [*kept, None], keys, wanted, False)
+    tensors = [*[t.contiguous() for t in (*grads, x)], keys, *parameters, *kept, None]
+    settings = activation, tuple(scales), tuple(dropouts)
+    found = run_backward(_backward_steps, tensors, x.shape, settings, tuple(wanted), False)
     return [grad for grad, asked in zip(found, wanted, strict=True) if asked]
 
 
@@ -201,7 +235,7 @@ class _Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, keys: Any, settings: Any, *parameters: Any) -> Any:
         results = _forward(x, list(parameters), keys, *settings)
-        count = 1 if settings[0] else len(parameters) // 4
+        count = output_count(settings)
         ctx.save_for_backward(x, keys, *parameters, *results[count:])
         ctx.settings = settings
         ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *parameters)]

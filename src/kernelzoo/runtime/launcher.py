@@ -1,8 +1,9 @@
 """A kernel launch with everything but its tensors decided in advance."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from math import gcd
 from operator import itemgetter
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from .dispatch import current_device, current_stream
 from .triton_internals import DirectLaunch, direct_launch
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
+
+recordings: dict[int, list[tuple["Launch", Sequence[Any]]]] = {}
+"""A thread that has a list here adds each launch to it, with the launch's leading arguments."""
 
 _address = torch.Tensor.data_ptr
 
@@ -47,14 +51,18 @@ class Launch:
         # aligned one is worth keeping at hand.
         aligned = gcd(16, *addresses) == 16
         direct, index = self._direct, self._index
-        if aligned and direct and current_device() == index:
+        if aligned and direct and current_device() == index and not recordings:
             direct.function(current_stream(index), *direct.fixed, *addresses, *self._others)
         else:
-            self._launch_publicly(tensors, aligned)
+            self._launch_slowly(tensors, aligned)
 
     def _encoding(self, pick: Pick) -> Pick:
         """From a picker of addresses to one of what the direct route takes."""
         return pick
+
+    def _launch_slowly(self, leading: Sequence[object], aligned: bool) -> None:
+        recordings.get(get_ident(), []).append((self, leading))
+        self._launch_publicly(leading, aligned)
 
     def _launch_publicly(self, leading: Sequence[object], aligned: bool) -> None:
         with torch.cuda.device(self._index):  # Does nothing for the interpreter's -1.
@@ -70,7 +78,9 @@ class Chain:
     for a name that is not among them.
     """
 
-    def __init__(self, names: Sequence[str], steps: Sequence[tuple[Launch, Sequence[str]]]) -> None:
+    def __init__(
+        self, names: Sequence[Hashable], steps: Sequence[tuple[Launch, Sequence[Hashable]]]
+    ) -> None:
         self._steps = [
             (launch, itemgetter(*[names.index(n) if n in names else -1 for n in wanted]))
             for launch, wanted in steps
@@ -79,23 +89,28 @@ class Chain:
         self._index = steps[0][0]._index if steps else -1
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> None:
-        if self.run_directly(tensors, numbers):
+        if self.run_directly([*map(_address, tensors)], numbers):
             return
         arguments = (*tensors, *numbers, None)
         for launch, pick in self._steps:
             leading = pick(arguments)
             aligned = gcd(16, *[t.data_ptr() for t in leading if isinstance(t, torch.Tensor)]) == 16
-            launch._launch_publicly(leading, aligned)
+            launch._launch_slowly(leading, aligned)
+        self.bind()
+
+    def bind(self) -> bool:
+        """Return whether there is a direct route, which needs each launch to have run once."""
         direct = [
             (*s._direct[:2], s._encoding(pick), s._others) for s, pick in self._steps if s._direct
         ]
         if len(direct) == len(self._steps):
             self._direct = direct
+        return bool(self._direct)
 
-    def run_directly(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> bool:
+    def run_directly(self, addresses: Sequence[int], numbers: Sequence[float]) -> bool:
         """Return False, with nothing launched, where the call has to go through `run`."""
-        addresses = [*map(_address, tensors)]
-        if not (self._direct and gcd(16, *addresses) == 16 and current_device() == self._index):
+        fits = self._direct and gcd(16, *addresses) == 16 and current_device() == self._index
+        if not fits or recordings:
             return False
         stream, arguments = current_stream(self._index), (*addresses, *numbers, 0)
         for function, fixed, pick, others in self._direct:

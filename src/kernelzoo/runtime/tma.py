@@ -11,7 +11,7 @@ import torch
 from .device import Device
 from .dispatch import current_device, current_stream
 from .gluon import TensorDescriptor, gl
-from .launcher import Launch, Pick
+from .launcher import Launch, Pick, recordings
 from .triton_internals import Encode
 
 Describe = Callable[[Any], Any]
@@ -85,11 +85,11 @@ class TmaLaunch(Launch):
 
     def run(self, *tensors: Any) -> None:
         direct, index = self._direct, self._index
-        if direct and current_device() == index:
+        if direct and current_device() == index and not recordings:
             leading = self._encoded_arguments([0 if t is None else t.data_ptr() for t in tensors])
             direct.function(current_stream(index), *direct.fixed, *leading, *self._others)
         else:
-            self._launch_publicly(tensors, aligned=True)
+            self._launch_slowly(tensors, aligned=True)
 
     def _encoded_arguments(self, leading: Sequence[Any]) -> tuple[object, ...]:
         count = len(self._matrices)
