@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...mlp.hopper.tiles import backward_tile
 from ...runtime.device import Device
 from ...runtime.hopper.pipeline_launch import Tile, gemm_launch, weight_gradient_launch
 from . import kernels, tiles
@@ -38,7 +37,7 @@ def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | 
     rows, width = len(lefts[0]), len(rights[0])
     if width % 8:
         return None
-    tile = tiles.gated(device, rows, width)
+    tile = tiles.gated(device, rows, lefts[0].shape[1], width)
     hidden, half = (tile.result(lefts[0].dtype, rows, width, n * width) for n in (1, 2))
     kernel, tile = kernels.linear_gated_fwd_tma, replace(tile, weights=2)
     return _launch(kernel, device, tile, lefts, rights, [hidden, half, half], [], name)
@@ -46,7 +45,7 @@ def gated(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill | 
 
 def gated_backward(device: Device, lefts: Tensors, rights: Tensors, name: str) -> Fill:
     rows, (k, width) = len(lefts[0]), rights[0].shape
-    tile = backward_tile(device, rows, k, width)
+    tile = tiles.gated_backward(device, rows, k, width)
     halves = 2 * [tile.result(lefts[0].dtype, rows, width, 2 * width)]
     kernel = kernels.linear_gated_bwd_tma
     tile = replace(tile, transposed=True, in_place=True)
