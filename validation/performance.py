@@ -54,7 +54,6 @@ def render(views: list[View]) -> str:
         met=len(TARGETS) - len(_unmet(views[0])),
         behind=_behind(views[0]),
         family=partial(_family, views[0]),
-        on_card=partial(_on_card, views),
     )
 
 
@@ -138,11 +137,6 @@ def _behind(view: View) -> str:
 
 def _family(view: View, *names: str) -> str:
     return "\n\n".join(_op(view, op) for op in view.ops.values() if op.family in names)
-
-
-def _on_card(views: list[View], machine: str, *titles: str) -> str:
-    own = [view for view in views if view.track.machine == machine]
-    return "\n\n".join(_op(v, op) for v in own for op in v.ops.values() if op.title in titles)
 
 
 def _op(view: View, op: Op) -> str:
