@@ -105,7 +105,9 @@ function applyFilters(alsoWanted = () => true) {
   }
   for (const item of document.querySelectorAll("[data-filtered]")) {
     const cells = item.cells ? [...item.cells] : [item];
-    const text = [item.dataset.filtered, item.dataset.case ?? "", ...cells.map((cell) => cell.textContent)].join(" ");
+    // What a group's items have in common stands once, on the group.
+    const shared = [item.closest("[data-case]")?.dataset.case, item.closest("[data-group]")?.dataset.group];
+    const text = [item.dataset.filtered, ...shared, cells[0].title, ...cells.map((cell) => cell.textContent)].join(" ");
     item.hidden = !(passesFilter(text) && alsoWanted(item));
   }
   const hasMatch = (part) => part.querySelector("[data-filtered]:not([hidden])");

@@ -111,7 +111,7 @@ async function casesAt({ hash }, ...candidates) {
     ops.forEach((op, number) => {
       const at = op.commits.indexOf(index);
       for (const kase of at < 0 ? [] : op.cases) {
-        const side = { kase, at, hash, track, slug: track.ops[number], called: op.called };
+        const side = { kase, at, hash, track, slug: track.ops[number], called: op.called, kernels: op.kernels };
         if (valueAt(kase.code, at) || kase.figures.some((metric) => point(metric, at))) found.set(kase.name, side);
       }
     });
@@ -124,8 +124,13 @@ function cardsOf(cases) {
   return new Set([...cases.values()].map(({ kase, at }) => valueAt(kase.cards, at)).filter(Boolean));
 }
 
-function searchWords({ kase, at, called }) {
-  const kernels = valueAt(kase.code, at)?.map(({ name }) => name) ?? [];
+function codeOf({ kase, at, kernels }) {
+  return valueAt(kase.code, at)?.map(([number, launches]) => ({ ...kernels[number], launches }));
+}
+
+function searchWords(side) {
+  const { kase, called } = side;
+  const kernels = codeOf(side)?.map(({ name }) => name) ?? [];
   return [kase.name, called, ...kernels, ...(kase.newest?.seconds.map(([name]) => name) ?? [])].join(" ");
 }
 
@@ -176,7 +181,7 @@ function compared(old, side) {
     });
   }
   if (["failing", "fixed"].includes(rows[0]?.verdict)) rows.length = 1;
-  const code = codeChanges(valueAt(old.kase.code, old.at), valueAt(side.kase.code, side.at));
+  const code = codeChanges(codeOf(old), codeOf(side));
   if (code) rows.push({ side, key: "", title: "Compiled code", verdict: "recompiled", cells: [code], size: 0 });
   return rows;
 }

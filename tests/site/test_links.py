@@ -15,6 +15,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from kernelzoo_bench.service.server import serving
+from kernelzoo_bench.site.op_tables import constant_lines
 
 from ..regression.stored import comparer, rewrite
 from ..regression.test_health import git
@@ -226,6 +227,24 @@ def test_filters_search_everything_and_say_when_nothing_matches(browser, publish
         assert "Nothing on this page" not in browser.shows("Norm(64): device time")
     browser.one("[name=q]").send_keys(" nonesuch")
     assert "device time" not in browser.shows("Nothing on this page matches")
+
+
+def test_compiled_code_is_found_by_its_kernel_its_case_and_its_commit(browser, published):
+    def cases(words):
+        browser.open(published.site.url(f"{OP.partition('?')[0]}?q={words}"))
+        browser.one("#charts")
+        groups = browser.all("tbody[data-case]")
+        return {group.get_attribute("data-case") for group in groups if group.is_displayed()}
+
+    every = cases("")
+    assert len(every) > 1 and cases("norm_bwd") == cases(published.commits[-1]) == every
+    assert cases("norm_bwd+(64)") == {"bench_norm.Norm(64)"}
+    assert cases("nonesuch") == set()
+
+
+def test_a_records_constants_share_a_line():
+    constants = {"num_warps": "4", "TILE.rows": "64", "TILE.stages": "3", "PDL": "True"}
+    assert constant_lines(constants) == ["num_warps 4, PDL True", "TILE: rows 64, stages 3"]
 
 
 def test_the_front_page_has_trends_and_a_grid_in_which_the_bad_commit_stands_out(

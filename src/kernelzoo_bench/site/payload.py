@@ -59,14 +59,19 @@ class OpData:
         # A run in which a case had lost its op has no value, and is a point all the same.
         marked = (r for own in op.trends for _, r in self._marks.get(own.key, ()))
         results = sorted({*op.results, *marked}, key=self._index.__getitem__)
+        kernels: dict[str, int] = {}
+        cases = [self._case(op, row, results, kernels) for row in op.rows.values()]
         return {
             "called": op.called,
             "commits": [self._index[result] for result in results],
-            "cases": [self._case(op, row, results) for row in op.rows.values()],
+            "cases": cases,
+            "kernels": [*map(json.loads, kernels)],
             "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
         }
 
-    def _case(self, op: Op, row: Row, results: list[Result]) -> dict[str, Any]:
+    def _case(
+        self, op: Op, row: Row, results: list[Result], kernels: dict[str, int]
+    ) -> dict[str, Any]:
         order = [*METRIC_TITLES, *row.metrics]
         case: dict[str, Any] = {
             "name": row.name,
@@ -81,7 +86,7 @@ class OpData:
             case["retired"] = True
         if row.measured:
             case["cards"] = _changes([_card(result, row.name) for result in results])
-            case["code"] = _changes([_code(result, row.name) for result in results])
+            case["code"] = _changes([_code(result, row.name, kernels) for result in results])
             measurement = self._view.measurements[row.name]
             if measurement.status == "ok":
                 case["newest"] = {"commit": self._index[row.measured], **_newest(measurement)}
@@ -171,14 +176,16 @@ def _card(result: Result, case: str) -> str | None:
     return f"card {run.card_id}, driver {run.driver}" if run and run.card_id else None
 
 
-def _code(result: Result, case: str) -> list[dict[str, Any]] | None:
+def _code(result: Result, case: str, kernels: dict[str, int]) -> list[list[int]] | None:
+    """Cases and commits share most kernels, so each is a number in `kernels`, with its launches."""
     trace = result.journal.traces.get(case)
     if trace is None or trace.status != "ok":
         return None
-    return [
-        {"name": k.name, "launches": k.launches, **(vars(k.binary) if k.binary else {})}
-        for k in trace.kernels
-    ]
+    texts = (
+        json.dumps({"name": k.name, **(vars(k.binary) if k.binary else {})}) for k in trace.kernels
+    )
+    pairs = zip(texts, trace.kernels, strict=True)
+    return [[kernels.setdefault(text, len(kernels)), kernel.launches] for text, kernel in pairs]
 
 
 def _newest(measurement: Measurement) -> dict[str, Any]:
