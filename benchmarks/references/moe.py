@@ -33,6 +33,17 @@ def _through_fp8(x: Tensor, static: Tensor | None, granularity: str | Sequence[i
     return values.to(torch.promote_types(x.dtype, torch.float32)) * scale
 
 
+def _hidden(both: Tensor, activation: str, limit: float | None, interleaved: bool | None) -> Tensor:
+    if activation == "swigluoai":
+        limit, interleaved = 7.0 if limit is None else limit, interleaved is not False
+    gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.tensor_split(2, dim=1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "swigluoai":
+        return (up + 1) * (gate * (gate * 1.702).sigmoid())
+    return ACTIVATIONS[activation](gate) * up
+
+
 def fused_moe(
     hidden_states: Tensor,
     w1: Tensor,
@@ -49,6 +60,10 @@ def fused_moe(
     block_shape: Sequence[int] | None = None,
     per_act_token_quant: bool = False,
     apply_router_weight_on_input: bool = False,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool | None = None,
 ) -> Tensor:
     count, dtype = hidden_states.shape[:-1].numel(), hidden_states.dtype
     x, weights, ids = (
@@ -60,26 +75,33 @@ def fused_moe(
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.where(known, expert_map[ids * known], -1)
     experts = [expert for expert in ids.unique().tolist() if 0 <= expert < len(w1)]
+    experts = experts or [0][: len(w1)]  # So that the gradients are zeros, and not missing.
     slots = [torch.where(ids == expert) for expert in experts]
     granularity = (1, _BLOCK) if block_shape else "row" if per_act_token_quant else "tensor"
 
-    def linear(rows: Tensor, w: Tensor, scale: Tensor | None, expert: int) -> Tensor:
-        if scale is None:
-            return rows @ w[expert].T
-        own = _spread(scale[expert], block_shape, w.shape[1:]) if block_shape else scale[expert]
-        return (rows @ (w[expert].to(rows.dtype) * own).T).to(dtype)
+    # Indexing would make a gradient of all the experts' size for each one.
+    first, second = w1.unbind(), w2.unbind()
+
+    def linear(
+        rows: Tensor, w: Tensor, scale: Tensor | None, bias: Tensor | None, expert: int
+    ) -> Tensor:
+        if scale is not None:
+            own = _spread(scale[expert], block_shape, w.shape) if block_shape else scale[expert]
+            w = w.to(rows.dtype) * own
+        product = rows @ w.T if bias is None else bias[expert].to(w.dtype).addmm(rows, w.T)
+        return product.to(dtype)
 
     if w1_scale is not None:
         x = _through_fp8(x, a1_scale, granularity)
     hidden = []
     for expert, (tokens, _) in zip(experts, slots, strict=True):
-        gate, up = linear(x[tokens], w1, w1_scale, expert).tensor_split(2, dim=1)
-        hidden.append(ACTIVATIONS[activation](gate) * up)
+        both = linear(x[tokens], first[expert], w1_scale, w1_bias, expert)
+        hidden.append(_hidden(both, activation, limit, interleaved))
     if w2_scale is not None and hidden:
         together = _through_fp8(torch.cat(hidden), a2_scale, granularity)
         hidden = list(together.split([len(rows) for rows in hidden]))
     out = torch.zeros_like(x, dtype=torch.promote_types(dtype, torch.float32))
     for expert, (tokens, choices), rows in zip(experts, slots, hidden, strict=True):
-        result = linear(rows, w2, w2_scale, expert).to(out.dtype)
+        result = linear(rows, second[expert], w2_scale, w2_bias, expert).to(out.dtype)
         out.index_add_(0, tokens, result * weights[tokens, choices, None])
     return out.to(dtype).view(hidden_states.shape)

@@ -24,7 +24,7 @@ def check(arguments):
 class TestFusedMoE(OpPromises):
     op = staticmethod(kz.fused_moe)
     reference = staticmethod(reference.fused_moe)
-    custom_op = torch.ops.kernelzoo.fused_moe.default
+    custom_op = torch.ops.kernelzoo.fused_experts.default
     names = POSITIONAL
     widths = (75, 1024)
 
@@ -35,7 +35,7 @@ class TestFusedMoE(OpPromises):
         return [t.view(*leading, t.shape[1]) if t.dim() == 2 else t for t in made.values()]
 
     def custom_op_arguments(self, tensors):
-        return (*tensors, *[None] * 5, "silu", None, None, False, False, None)
+        return (*tensors, *[None] * 7, "silu", None, None, False, False, None, None, None, False)
 
     def launch_everything(self):
         """The rest is in test_moe_kernels."""
@@ -159,7 +159,7 @@ def test_chunks_equal_the_whole(backend, quantization):
 
 def test_no_chunk_is_larger_than_asked(backend, monkeypatch):
     planned, stock = [], routes.standard
-    monkeypatch.setattr(routes, "standard", lambda t, w: planned.append(len(t.x)) or stock(t, w))
+    monkeypatch.setattr(routes, "standard", lambda t, *r: planned.append(len(t.x)) or stock(t, *r))
     check(layer(backend.draw(), 10) | {"chunk_size": 4})
     assert planned == [4, 2]
 
@@ -178,21 +178,29 @@ def test_meta_tensors(backend):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_asking_for_a_gradient_raises(backend, compiled):
+def test_asking_fp8_weights_for_a_gradient_raises(backend, compiled):
     torch.compiler.reset()
     run = (
         torch.compile(kz.fused_moe, fullgraph=True, backend="aot_eager")
         if compiled
         else kz.fused_moe
     )
-    for name in POSITIONAL[:4]:
-        arguments = layer(backend.draw(), 2)
+    for name in ("hidden_states", "topk_weights", "w1_scale"):
+        arguments = layer(backend.draw(), 2, quantization="token")
         expected = kz.fused_moe(**arguments)
         arguments[name].requires_grad_()
         out = run(**arguments)
         assert_same_bits(out.detach(), expected)
-        with pytest.raises(NotImplementedError, match="forward only"):
+        with pytest.raises(NotImplementedError, match="forward only with FP8"):
             out.sum().backward()
+
+
+def test_the_released_custom_op_still_runs(backend):
+    arguments = layer(backend.draw())
+    values = *arguments.values(), *[None] * 5, "gelu", None, None, False, False, None
+    released = torch.ops.kernelzoo.fused_moe.default
+    assert_same_bits(released(*values), kz.fused_moe(**arguments, activation="gelu"))
+    assert set(torch.library.opcheck(released, values).values()) == {"SUCCESS"}
 
 
 class TestFP8:

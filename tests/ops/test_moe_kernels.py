@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,7 +27,17 @@ from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 
 from . import offline_gpu
-from .moe_layers import QUANTIZATIONS, assert_right, layer, poison_free_memory
+from .moe_layers import (
+    QUANTIZATIONS,
+    assert_right,
+    assert_trains_right,
+    gpt_oss,
+    gradients,
+    layer,
+    poison_free_memory,
+    transposed,
+    with_biases,
+)
 from .promises import assert_same_bits, laid_out, without_hopper
 
 BF16 = torch.bfloat16
@@ -74,6 +85,31 @@ def test_all_compile_well(capability, cases, persistent):
             barriers = shared_offsets(gemm.ptx, r"mbarrier\.init")
             assert len(barriers) >= 10
             assert not barriers & shared_offsets(gemm.ptx, r"st\.shared|stmatrix")
+    for each in launches:
+        assert (each.spilled_bytes, each.serialised) == (0, False), each.name
+        assert ("griddepcontrol.wait" in each.ptx) == each.pdl == (capability == 90)
+
+
+def train(tokens, kind):
+    arguments = layer(Draw(torch.device("cpu")), tokens, 2, 8, 1024, 768, dtype=BF16)
+    gradients(kz.fused_moe, KINDS[kind](arguments))
+
+
+@pytest.mark.parametrize(
+    ("capability", "kind"),
+    [
+        pytest.param(80, "gpt-oss", marks=pytest.mark.thorough),
+        (90, "plain"),
+        pytest.param(90, "gpt-oss", marks=pytest.mark.thorough),
+    ],
+)
+def test_training_compiles_well(capability, kind):
+    launches = offline_gpu.in_subprocess(capability, train, 5000, kind)
+    gemms = [launch for launch in launches if "mma" in launch.ptx]
+    names = ["up", "down", "hidden_gradient", "down", "weight_gradient", "weight_gradient"]
+    suffix = "_persistent" * (capability == 90)
+    assert [gemm.name for gemm in gemms] == [f"moe_{name}{suffix}" for name in names]
+    assert all("cp.async.cg" in gemm.ptx for gemm in gemms)
     for each in launches:
         assert (each.spilled_bytes, each.serialised) == (0, False), each.name
         assert ("griddepcontrol.wait" in each.ptx) == each.pdl == (capability == 90)
@@ -146,16 +182,22 @@ def persistent(cuda, monkeypatch):
     taken = []
 
     def pick(device, load, gemms, x, weights, dtype):
-        taken.append(possible := hopper_launch._can_take(x, weights, dtype))
+        taken.append(possible := hopper_launch._can_take(gemms, x, weights, dtype))
         up, down = gemms
         if not possible:
             return tiles.projections(device, load, up, down)
         deep = load.item_bytes == 1 and up.k > 512
         spare = 32 * (load.item_bytes == 2)
         first = Persistent(not deep, staggered=deep, skipping=up.k < 64 or deep, spare=spare)
-        return first, Persistent(deep, spare=spare)
+        return replace(first, paired=first.paired and not up.transposed), Persistent(
+            deep, spare=spare
+        )
 
     monkeypatch.setattr("kernelzoo.moe.projections.pick_tiles", pick)
+    stock = hopper_tiles.weight_gradient
+    monkeypatch.setattr(
+        hopper_tiles, "weight_gradient", lambda device, *r: stock(replace(device, sm_count=0), *r)
+    )
     return taken
 
 
@@ -198,6 +240,52 @@ def test_a_row_has_the_same_bits_among_the_spare_ones(cuda, persistent, hidden, 
     assert_same_bits(BATCHED(**arguments), out)
 
 
+KINDS = {"plain": dict, "biased": with_biases, "transposed": transposed, "gpt-oss": gpt_oss}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("hidden", "width", "dtype"),
+    [(64, 64, torch.float16), (192, 256, BF16), (1216, 448, BF16)],
+    ids=["short", "even", "odd"],
+)
+def test_persistent_kernels_train(cuda, persistent, kind, hidden, width, dtype):
+    arguments = KINDS[kind](
+        layer(cuda.draw(), sum(COUNTS), 1, len(COUNTS), hidden, width, dtype=dtype)
+    )
+    arguments["topk_weights"] = cuda.draw(1).normal(sum(COUNTS), 1)
+    arguments["topk_ids"] = ids_with(COUNTS, cuda.device)
+    arguments["hidden_states"] = laid_out(arguments["hidden_states"], "column slice")
+    found = assert_trains_right(arguments)
+    assert not found["w1"][0].any()
+    assert_same_bits(kz.fused_moe(**arguments), found["out"])
+    for _ in range(5):
+        assert_same_bits(gradients(kz.fused_moe, arguments), found)
+    arguments["topk_ids"][::3] = -1
+    assert_trains_right(arguments)
+    assert all(persistent)
+
+
+@pytest.mark.gpu
+def test_persistent_kernels_train_many_experts_of_ragged_sizes(cuda, persistent):
+    """Each CTA takes many tiles, and no size is a multiple of a box."""
+    arguments = layer(cuda.draw(), 1500, 4, 150, 336, 416, dtype=BF16, routing="skewed")
+    assert_trains_right(arguments)
+    arguments["hidden_states"][3, 5] = math.nan
+    found, struck = gradients(kz.fused_moe, arguments), sorted(arguments["topk_ids"][3].tolist())
+    for name in ("w1", "w2"):
+        assert found[name].flatten(1).isnan().any(1).nonzero().flatten().tolist() == struck
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", ["token", "block"])
+def test_persistent_fp8_kernels_take_biases(cuda, persistent, quantization):
+    arguments = with_biases(layer(cuda.draw(), 300, 2, 4, 256, 256, quantization, BF16))
+    assert_right(kz.fused_moe(**arguments, limit=1.0), arguments | {"limit": 1.0})
+    assert all(persistent)
+
+
 _RIVAL = """if True:
     import torch
     a = torch.randn(4096, 4096, device="cuda")
@@ -210,13 +298,14 @@ _RIVAL = """if True:
 @pytest.mark.gpu
 def test_the_bits_hold_while_another_process_takes_turns_at_the_gpu(cuda, persistent):
     arguments = layer(cuda.draw(), 4096, 2, 8, 4096, 4096, dtype=BF16)
-    expected = kz.fused_moe(**arguments)
+    expected = gradients(kz.fused_moe, arguments)
     with subprocess.Popen([sys.executable, "-c", _RIVAL], stdout=subprocess.PIPE) as rival:
         try:
             assert rival.stdout.readline()
             for _ in range(20):
                 for out in [kz.fused_moe(**arguments) for _ in range(10)]:
-                    assert_same_bits(out, expected)
+                    assert_same_bits(out, expected["out"])
+                assert_same_bits(gradients(kz.fused_moe, arguments), expected)
         finally:
             rival.kill()
 

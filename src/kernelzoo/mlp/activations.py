@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+SWIGLUOAI_ALPHA = tl.constexpr(1.702)
+"""The experts of gpt-oss have p(gate) = sigmoid(alpha * gate)."""
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -49,6 +51,9 @@ def _fraction(gate, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "silu":
         fraction = _sigmoid_base_2(gate * -_LOG2_E)
         slope = fraction - fraction * fraction
+    elif ACTIVATION == "swigluoai":
+        fraction = _sigmoid_base_2(gate * (-SWIGLUOAI_ALPHA * _LOG2_E))
+        slope = (fraction - fraction * fraction) * SWIGLUOAI_ALPHA
     else:
         # (1 + tanh(z)) / 2 is sigmoid(2z). That form keeps its precision for negative gates, which
         # the GPU's own tanh instruction does not.

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from .activations import SWIGLUOAI_ALPHA
+
+_ALPHA = SWIGLUOAI_ALPHA.value
 _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
 
@@ -15,6 +18,8 @@ def _widen(tensor: Tensor) -> Tensor:
 def _activate(gate: Tensor, name: str) -> Tensor:
     if name == "silu":
         return torch.nn.functional.silu(gate)
+    if name == "swigluoai":
+        return (gate * (gate.double() * _ALPHA).sigmoid()).to(gate.dtype)
     return torch.nn.functional.gelu(gate, approximate=_APPROXIMATE[name])
 
 
@@ -31,6 +36,8 @@ def activation_backward(
     torch.mul(_activate(gate, name), grad, out=grad_up)
     if name == "silu":
         grad_gate.copy_(torch.ops.aten.silu_backward(grad_activated, gate))
+    elif name == "swigluoai":  # It is SiLU on a stretched axis, with the same slopes.
+        grad_gate.copy_(torch.ops.aten.silu_backward(grad_activated, gate * _ALPHA))
     else:
         approximate = _APPROXIMATE[name]
         grad_gate.copy_(torch.ops.aten.gelu_backward(grad_activated, gate, approximate=approximate))

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from ..fp8.arguments import FP8
 from ..fp8.quantize_launch import Quantize
-from ..mlp.activation_ops import ACTIVATIONS
+from ..mlp import activation_ops
 from ..runtime import checks
 from ..runtime.device import describe
+from ..runtime.op_routes import records_gradient
 from ..runtime.sizes import ceil_div
 from .formats import GROUP, Tokens, Weights
 
+ACTIVATIONS = (*activation_ops.ACTIVATIONS, "swigluoai")
+_SWIGLUOAI_LIMIT = 7.0
 _DEFAULT_CHUNK = 32768
 # Kernels count a chunk's slots in int32.
 _MOST_SLOTS = 1 << 30
@@ -28,6 +31,8 @@ class Options(NamedTuple):
     per_act_token_quant: bool = False
     apply_router_weight_on_input: bool = False
     chunk_size: int | None = None
+    limit: float | None = None
+    interleaved: bool | None = None
 
 
 class Call(NamedTuple):
@@ -41,12 +46,15 @@ class Call(NamedTuple):
     w2_scale: Tensor | None = None
     a1_scale: Tensor | None = None
     a2_scale: Tensor | None = None
+    w1_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
 
 
 def check(call: Call, options: Options) -> None:
     """All but `global_num_experts`, whose meaning depends on the ranks."""
     dtypes: list[tuple[torch.dtype, ...]] = [checks.FLOATS, *[(*checks.FLOATS, FP8)] * 2]
     dtypes += [checks.FLOATS, _INTEGERS, _INTEGERS, *[(torch.float32,)] * len(_SCALES)]
+    dtypes += [checks.FLOATS] * 2
     checks.typed_tensors(
         {
             name: (tensor, allowed)
@@ -56,6 +64,7 @@ def check(call: Call, options: Options) -> None:
     )
     _check_options(options)
     _check_shapes(call)
+    _check_biases(call)
     if options.apply_router_weight_on_input and call.topk_ids.shape[-1] != 1:
         raise ValueError(
             f"apply_router_weight_on_input is True with {call.topk_ids.shape[-1]} experts for each "
@@ -78,6 +87,10 @@ def _check_options(options: Options) -> None:
         checks.flag(name, getattr(options, name))
     if options.chunk_size is not None:
         checks.count("chunk_size", options.chunk_size)
+    if options.interleaved is not None:
+        checks.flag("interleaved", options.interleaved)
+    if options.limit is not None:
+        checks.number("limit", options.limit, minimum=0)
     if options.global_num_experts is not None:
         checks.integer("global_num_experts", options.global_num_experts)
         checks.number("global_num_experts", options.global_num_experts, minimum=-1)
@@ -103,6 +116,16 @@ def _check_shapes(call: Call) -> None:
             f"expert_map has shape {list(call.expert_map.shape)}; expected one axis, with a local "
             "expert or -1 for each global one"
         )
+
+
+def _check_biases(call: Call) -> None:
+    for name, weight in (("w1", call.w1), ("w2", call.w2)):
+        if (bias := getattr(call, f"{name}_bias")) is None:
+            continue
+        checks.shape(f"{name}_bias", bias, weight.shape[:2], f"one for each row of {name}")
+        checks.dtype(f"{name}_bias", bias, call.hidden_states.dtype, "like hidden_states")
+        if call.w2.shape[2] == 0:
+            raise ValueError(f"{name}_bias is given with an N of 0; expected experts with weights")
 
 
 def _check_fp8(call: Call, options: Options) -> None:
@@ -151,6 +174,20 @@ def check_expert_count(call: Call, options: Options, experts: int) -> None:
         raise ValueError(f"global_num_experts is {given}; expected {known}, {why}")
 
 
+def check_differentiable(call: Call, options: Options) -> None:
+    """What the op that keeps its projections needs. `fused_moe` sees to all but the size."""
+    if call.topk_ids.numel() > _MOST_SLOTS:
+        raise ValueError(
+            f"topk_ids has {call.topk_ids.numel()} slots; expected at most {_MOST_SLOTS} while a "
+            "gradient is recorded, or a chunk_size"
+        )
+    if call.w1.dtype == FP8 or options.apply_router_weight_on_input:
+        raise ValueError(
+            "w1 is FP8, or apply_router_weight_on_input is True; expected neither with a gradient, "
+            "or a call of fused_moe in place of its custom op"
+        )
+
+
 def check_device(call: Call) -> None:
     device = describe(call.w1.device)
     if call.w1.dtype == FP8 and device and device.index is not None and not device.fp8:
@@ -171,7 +208,12 @@ def weights_of(call: Call, options: Options) -> Weights:
         scaling = "group" if options.block_shape else "tensor"
         scaling = "token" if options.per_act_token_quant else scaling
     scales = call.w1_scale, call.w2_scale, _single(call.a2_scale)
-    return Weights(call.w1, call.w2, *scales, options.activation, scaling)
+    biases = [bias if bias is None else bias.contiguous() for bias in (call.w1_bias, call.w2_bias)]
+    activation, limit, interleaved = options.activation, options.limit, options.interleaved
+    if activation == "swigluoai":
+        limit, interleaved = _SWIGLUOAI_LIMIT if limit is None else limit, interleaved is not False
+    gating = None if limit is None else float(limit), bool(interleaved)
+    return Weights(call.w1, call.w2, *scales, activation, scaling, biases[0], biases[1], *gating)
 
 
 def tokens_of(
@@ -184,7 +226,10 @@ def tokens_of(
         count = x.shape[:-1].numel()
         x, ids, weights = (t.reshape(count, t.shape[-1]) for t in (x, ids, weights))
     if options.apply_router_weight_on_input:
-        x, weights = torch.mul(x, weights, out=x.new_empty(x.shape)), None
+        if records_gradient(x, weights):
+            x, weights = (x * weights).to(x.dtype), None
+        else:
+            x, weights = torch.mul(x, weights, out=x.new_empty(x.shape)), None
     tokens = Tokens(x, None, weights, ids, call.expert_map, x.dtype).dense()
     if not scaling:
         return tokens

@@ -20,7 +20,7 @@ class TritonExperts(Experts):
     def apply(self, activations: Tokens, weights: Weights) -> Tensor:
         tokens = activations.dense()
         out = tokens.x.new_empty(tokens.x.shape, dtype=tokens.dtype)
-        routes.planned(routes.standard, tokens, weights)(tokens, weights, out)
+        routes.planned(routes.standard, tokens, weights)(tokens, weights, out, None)
         return out
 
 

@@ -13,7 +13,7 @@ class Weights(NamedTuple):
     """One rank's experts."""
 
     w1: Tensor
-    """[E, 2N, K], gate rows first."""
+    """[E, 2N, K], gate rows first unless `interleaved`."""
     w2: Tensor
     """[E, K, N]."""
     w1_scale: Tensor | None
@@ -22,6 +22,35 @@ class Weights(NamedTuple):
     activation: str
     scaling: str
     """What shares an FP8 activation's scale: the "tensor", a "token" or a "group". Or empty."""
+    w1_bias: Tensor | None = None
+    """[E, 2N], dense."""
+    w2_bias: Tensor | None = None
+    """[E, K], dense."""
+    limit: float | None = None
+    """The most that a gate value may be, and that an up value may be in size."""
+    interleaved: bool = False
+    """Whether w1's rows alternate between gate and up."""
+
+
+class Gradients(NamedTuple):
+    """Each is None if it was not asked for."""
+
+    x: Tensor | None
+    w1: Tensor | None
+    w2: Tensor | None
+    topk_weights: Tensor | None
+    w1_bias: Tensor | None
+    w2_bias: Tensor | None
+
+
+def is_transposed(weight: Tensor) -> bool:
+    return weight.stride(1) == 1 and weight.stride(2) != 1
+
+
+def gradient_strides(weight: Tensor) -> tuple[int, int, int]:
+    """A gradient is dense, and transposed if its weight is. Otherwise autograd would copy it."""
+    _, rows, columns = weight.shape
+    return (rows * columns, 1, rows) if is_transposed(weight) else (rows * columns, columns, 1)
 
 
 class Tokens(NamedTuple):

@@ -10,6 +10,9 @@ columns, so that the programs in flight share their operands in L2.
 The int32 table has a header, and then an entry for each tile: the expert, the band's first row and
 number of rows, and the tile's place in the band. The header counts the rows and tiles, and holds
 the two counters from which persistent kernels schedule their tiles.
+
+A backward pass also has the int32 `bounds`: a counter for each weight's gradient, a zero, and then
+where each expert's rows end.
 """
 
 import triton
@@ -21,6 +24,7 @@ UP_TILE_COUNTER = tl.constexpr(2)
 DOWN_TILE_COUNTER = tl.constexpr(3)
 HEADER = tl.constexpr(4)
 ENTRY = tl.constexpr(4)
+BOUNDS_HEADER = tl.constexpr(3)
 GROUP_M = tl.constexpr(16)
 SCALE_BLOCK = tl.constexpr(128)
 
@@ -44,6 +48,20 @@ def local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL: tl.constexpr, EXPERTS: 
 def write_header(table_ptr, rows, tiles):
     field = tl.arange(0, HEADER)
     tl.store(table_ptr + field, tl.where(field == ROW_COUNT, rows, (field == TILE_COUNT) * tiles))
+
+
+@triton.jit
+def write_bounds(bounds_ptr, counts):
+    field = tl.arange(0, counts.shape[0])
+    tl.store(bounds_ptr + field, 0, field < BOUNDS_HEADER)
+    tl.store(bounds_ptr + BOUNDS_HEADER + field, tl.cumsum(counts))
+
+
+@triton.jit
+def rows_of_expert(bounds_ptr, expert, exists):
+    """Return where they start and end."""
+    end_ptr = bounds_ptr + BOUNDS_HEADER + expert
+    return tl.load(end_ptr - 1, exists, 0), tl.load(end_ptr, exists, 0)
 
 
 @triton.jit

@@ -1,39 +1,47 @@
-"""The experts have no backward pass. Asking for one is an error, and never a silent zero."""
+"""Where experts have no backward pass, asking for one is an error, and never a silent zero."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..runtime.dispatch import NAMESPACE
 
+FP8_REFUSAL = (
+    "kernelzoo's mixture of experts is forward only with FP8 weights, and a gradient was asked "
+    "for. To train, or to pass a gradient through these experts, use bf16 or fp16 weights"
+)
 
-def refuse_gradients(out: Tensor, tensors: Sequence[Any]) -> Tensor:
-    """The error waits for `backward`, since a model's weights require grad in inference too."""
+
+def refuse_gradients(out: Tensor, tensors: Sequence[Any], message: str) -> Tensor:
+    """The error waits for `backward`, since a model's weights require grad in inference too.
+
+    Compiled code always has FP8's message.
+    """
     wanted = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
-    result: Tensor = _Refusal.apply(out, *wanted)  # type: ignore[no-untyped-call]
+    result: Tensor = _Refusal.apply(message, out, *wanted)  # type: ignore[no-untyped-call]
     return result
 
 
 class _Refusal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.forms = [(tensor.shape, tensor.dtype) for tensor in inputs]
+    def forward(ctx: Any, message: str, out: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.message, ctx.forms = message, [(tensor.shape, tensor.dtype) for tensor in inputs]
         return out.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *[_refuse(grad).to(dtype).expand(shape) for shape, dtype in ctx.forms]
+        if not is_compiling():
+            raise NotImplementedError(ctx.message)
+        return None, None, *[_refuse(grad).to(dtype).expand(shape) for shape, dtype in ctx.forms]
 
 
 # An op, because `torch.compile` traces a backward pass that may never run.
 @torch.library.custom_op(f"{NAMESPACE}::fused_moe_backward", mutates_args=())
 def _refuse(grad: Tensor) -> Tensor:
-    raise NotImplementedError(
-        "kernelzoo's mixture of experts is forward only, and a gradient was asked for. To train, "
-        "use other experts, such as another experts_implementation in transformers"
-    )
+    raise NotImplementedError(FP8_REFUSAL)
 
 
 @_refuse.register_fake

@@ -10,7 +10,6 @@ the next kernel start earlier, or fewer stages.
 import triton
 import triton.language as tl
 
-from ..mlp.activations import gated, widen
 from ..runtime.pdl import gdc_wait, prefetch_lines
 from .formulas import (
     ROW_COUNT,
@@ -21,13 +20,14 @@ from .formulas import (
     locate,
     weight_scale_pointers,
 )
+from .gating import hidden_values
 
 
 @triton.jit
 def _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, ROWS: tl.constexpr):
     """Route slots that all fit in one tile. An expert's work falls to the programs of its first.
 
-    Returns what `_look_up` does, and the slot's row and the number of rows for others to record.
+    Returns what `look_up` does, and the slot's row and the number of rows for others to record.
     """
     own, slot = tl.program_id(0) // ACROSS, tl.arange(0, ROWS)
     experts = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, GEMM.experts)
@@ -41,12 +41,21 @@ def _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, ROWS: tl.constexp
 
 
 @triton.jit
-def _look_up(table_ptr, ACROSS: tl.constexpr, TILE: tl.constexpr):
+def look_up(table_ptr, ACROSS: tl.constexpr, TILE: tl.constexpr):
     """Return whether there is work, its expert and column tile, its rows, and which exist."""
     tiles = load_cg(table_ptr + TILE_COUNT)
     expert, first, count, across = locate(table_ptr, tl.program_id(0), tiles, ACROSS, TILE)
     index = tl.arange(0, TILE.rows)
     return count > 0, expert, across, first + index, index < count
+
+
+@triton.jit
+def inside(column, GEMM: tl.constexpr):
+    """Replace columns past the end with ones that exist."""
+    if GEMM.transposed:  # Triton sees through this that neighbours can be loaded together.
+        return column % GEMM.width
+    else:
+        return tl.minimum(column, GEMM.width - 1)
 
 
 @triton.jit
@@ -56,7 +65,7 @@ def _rows_of(weight_ptr, expert, weight_row, GEMM: tl.constexpr):
 
 
 @triton.jit
-def _gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: tl.constexpr):
+def gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: tl.constexpr):
     """Return the [weight rows, x rows] accumulators in fp32, with any FP8 scales applied."""
     x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr = operands
     EXACT: tl.constexpr = x_ptr.dtype.element_ty.is_fp32()
@@ -79,9 +88,9 @@ def _gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE:
             if GEMM.k % TILE.block_k == 0:
                 weight, x = tl.load(part_weights), tl.load(xs + start, exists[:, None], 0.0)
             else:
-                inside = k < GEMM.k - start
-                weight = tl.load(part_weights, inside, 0.0)
-                x = tl.load(xs + start, exists[:, None] & inside, 0.0)
+                within = k < GEMM.k - start
+                weight = tl.load(part_weights, within, 0.0)
+                x = tl.load(xs + start, exists[:, None] & within, 0.0)
             if EXACT:  # One long fp32 sum would be further off than cuBLAS's several short ones.
                 acc = tl.dot(weight.to(tl.float64), x.to(tl.float64).T, acc, out_dtype=tl.float64)
             elif GEMM.blocks:
@@ -101,7 +110,25 @@ def _gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE:
 
 
 @triton.jit
-def _store(ptr, values, row, exists, column, WIDTH: tl.constexpr):
+def _with_bias(acc, bias_ptr, expert, weight_row, GEMM: tl.constexpr):
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + expert.to(tl.int64) * GEMM.weight_count + weight_row)
+        acc += bias.to(tl.float32)[:, None]
+    return acc
+
+
+@triton.jit
+def projected_pointers(ptr, row, column, GEMM: tl.constexpr):
+    """Point to [columns, rows] of the gate and of the up values. A row is ordered as w1's rows."""
+    rows = ptr + row.to(tl.int64)[None, :] * (2 * GEMM.width)
+    if GEMM.interleaved:
+        return rows + 2 * column[:, None], rows + 2 * column[:, None] + 1
+    else:
+        return rows + column[:, None], rows + column[:, None] + GEMM.width
+
+
+@triton.jit
+def store(ptr, values, row, exists, column, WIDTH: tl.constexpr):
     pointers = ptr + row.to(tl.int64)[None, :] * WIDTH + column[:, None]
     tl.store(pointers, values, exists[None, :] & (column < WIDTH)[:, None])
 
@@ -112,7 +139,9 @@ def moe_up(
     weight_scale_ptr,
     x_ptr,
     x_scale_ptr,
+    bias_ptr,
     hidden_ptr,
+    projected_ptr,
     table_ptr,
     tokens_ptr,
     ids_ptr,
@@ -126,12 +155,11 @@ def moe_up(
     PDL: tl.constexpr,
 ):
     """Gather, both projections and the activation. Given `ids_ptr`, it also does the routing."""
-    ACTIVATION: tl.constexpr = GEMM.activation
     COLUMNS: tl.constexpr = TILE.weight_rows // 2
     ACROSS: tl.constexpr = (GEMM.width + COLUMNS - 1) // COLUMNS
     gdc_wait(PDL)
     if ids_ptr is None:
-        work = _look_up(table_ptr, ACROSS, TILE)
+        work = look_up(table_ptr, ACROSS, TILE)
     else:
         work, position, rows = _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, TILE.rows)
         tl.store(positions_ptr + tl.program_id(0) // ACROSS, position, work[2] == 0)
@@ -145,16 +173,25 @@ def moe_up(
             token = tl.load(tokens_ptr + row, exists, 0)
         else:
             token = row
-        # A thread holds rows that are eight apart. So gate and up rows take turns in eights.
         index = tl.arange(0, TILE.weight_rows)
-        column = tl.minimum(left + index // 16 * 8 + index % 8, GEMM.width - 1)
-        weight_row = column + index // 8 % 2 * GEMM.width
+        if GEMM.interleaved:
+            weight_row = (2 * left + index) % (2 * GEMM.width)
+        else:  # A thread holds rows that are eight apart. So gate and up rows take turns in eights.
+            column = inside(left + index // 16 * 8 + index % 8, GEMM)
+            weight_row = column + index // 8 % 2 * GEMM.width
         operands = x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr
-        acc = _gemm(operands, expert, weight_row, token, exists, GEMM, TILE)
-        acc = acc.to(hidden_ptr.dtype.element_ty).reshape((COLUMNS // 8, 2, 8, row.shape[0]))
-        gate, up = acc.permute((0, 2, 3, 1)).reshape((COLUMNS, row.shape[0], 2)).split()
-        hidden = gated(widen(gate), up, ACTIVATION)
-        _store(hidden_ptr, hidden, row, exists, left + tl.arange(0, COLUMNS), GEMM.width)
+        acc = gemm(operands, expert, weight_row, token, exists, GEMM, TILE)
+        RUN: tl.constexpr = 1 if GEMM.interleaved else 8
+        acc = _with_bias(acc, bias_ptr, expert, weight_row, GEMM).to(hidden_ptr.dtype.element_ty)
+        acc = acc.reshape((COLUMNS // RUN, 2, RUN, row.shape[0])).permute((0, 2, 3, 1))
+        gate, up = acc.reshape((COLUMNS, row.shape[0], 2)).split()
+        columns = left + tl.arange(0, COLUMNS)
+        if projected_ptr is not None:
+            gates, ups = projected_pointers(projected_ptr, row, columns, GEMM)
+            mask = exists[None, :] & (columns < GEMM.width)[:, None]
+            tl.store(gates, gate, mask)
+            tl.store(ups, up, mask)
+        store(hidden_ptr, hidden_values(gate, up, GEMM), row, exists, columns, GEMM.width)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -163,6 +200,7 @@ def moe_down(
     weight_scale_ptr,
     hidden_ptr,
     hidden_scale_ptr,
+    bias_ptr,
     out_ptr,
     table_ptr,
     ids_ptr,
@@ -173,18 +211,18 @@ def moe_down(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Must follow an up projection, since it reads the routing before it waits.
+    """Must follow another grouped GEMM, since it reads the routing before it waits.
 
-    That is safe because the up projection lets it start only once all earlier kernels are complete.
+    That is safe because the other lets it start only once all earlier kernels are complete.
     """
     ACROSS: tl.constexpr = (GEMM.width + TILE.weight_rows - 1) // TILE.weight_rows
     if ids_ptr is None:
-        work = _look_up(table_ptr, ACROSS, TILE)
+        work = look_up(table_ptr, ACROSS, TILE)
     else:
         work = _route_here(ids_ptr, map_ptr, slots, GLOBAL, GEMM, ACROSS, TILE.rows)[0]
     wanted, expert, across, row, exists = work
     column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
-    weight_row = tl.minimum(column, GEMM.width - 1)
+    weight_row = inside(column, GEMM)
     if PDL and TILE.early:
         if wanted:
             LINE: tl.constexpr = 1024 // weight_ptr.dtype.element_ty.primitive_bitwidth
@@ -194,5 +232,6 @@ def moe_down(
     gdc_wait(PDL)
     if wanted:
         operands = hidden_ptr, hidden_scale_ptr, weight_ptr, weight_scale_ptr
-        acc = _gemm(operands, expert, weight_row, row, exists, GEMM, TILE)
-        _store(out_ptr, acc, row, exists, column, GEMM.width)
+        acc = gemm(operands, expert, weight_row, row, exists, GEMM, TILE)
+        acc = _with_bias(acc, bias_ptr, expert, weight_row, GEMM)
+        store(out_ptr, acc, row, exists, column, GEMM.width)

@@ -14,7 +14,7 @@ from ..runtime.launcher import Launch
 from ..runtime.sizes import ceil_div, power_of_two
 from . import routing_kernels, tiles
 from .formats import GROUP, Batches, Tokens
-from .formulas import ENTRY, HEADER
+from .formulas import BOUNDS_HEADER, ENTRY, HEADER
 from .specs import Tile
 
 
@@ -29,6 +29,9 @@ class Routing(NamedTuple):
     ids: Tensor | None = None
     """Given where the projections route for themselves."""
     expert_map: Tensor | None = None
+    row_weights: Tensor | None = None
+    """This and `bounds` are for a backward pass."""
+    bounds: Tensor | None = None
 
 
 class Router(NamedTuple):
@@ -44,8 +47,22 @@ def _integers(count: int, place: torch.device) -> Callable[[], Tensor]:
     return empty((count,), torch.int32, place)
 
 
-def router(device: Device, tokens: Tokens, experts: int, tile: Tile, alone: bool) -> Router:
-    """If the projections route `alone`, this only allocates."""
+def load_of(tokens: Tokens, experts: int) -> tiles.Load:
+    slots, known = tokens.topk_ids.numel(), tokens.shared_by(experts)
+    in_use = min(experts, ceil_div(slots * experts, known))
+    return tiles.Load(ceil_div(slots, known), in_use, tokens.x.element_size())
+
+
+def router(
+    device: Device,
+    tokens: Tokens,
+    experts: int,
+    tile: Tile,
+    alone: bool,
+    ordered: bool = False,
+    backward: bool = False,
+) -> Router:
+    """If the projections route `alone`, this only allocates. Their rows are always `ordered`."""
     slots, place = tokens.topk_ids.numel(), tokens.x.device
     known = experts if tokens.expert_map is None else len(tokens.expert_map)
     constants = {"slots": slots, "GLOBAL": known, "TOP_K": tokens.topk_ids.shape[1]}
@@ -75,14 +92,22 @@ def router(device: Device, tokens: Tokens, experts: int, tile: Tile, alone: bool
     del common["TOP_K"]
     count = Launch(routing_kernels.moe_count, (blocks,), device, warps=warps, **common)
     new_counts = _integers((1 + routing_kernels.SPARE_ROWS.value) * blocks * bins, place)
+    new_bitmaps = _integers(blocks * bins * block // 32, place)
+    new_bounds = _integers(BOUNDS_HEADER.value + bins, place)
+    new_weights = empty((slots,), torch.float32, place)
 
     def run(tokens: Tokens) -> Routing:
         positions, row_tokens, table = new_rows(), new_rows(), new_table()
-        inputs = tokens.topk_ids, tokens.expert_map, new_counts(), positions
+        bitmaps = new_bitmaps() if ordered or backward else None
+        inputs = tokens.topk_ids, tokens.expert_map, new_counts(), positions, bitmaps
         if blocks > 1:
             count.run(*inputs)
-        route.run(*inputs, row_tokens, table)
-        return Routing(table, table, row_tokens, positions)
+        if not backward:
+            route.run(*inputs, row_tokens, table, None, None, None)
+            return Routing(table, table, row_tokens, positions)
+        weights, bounds = new_weights(), new_bounds()
+        route.run(*inputs, row_tokens, table, tokens.topk_weights, weights, bounds)
+        return Routing(table, table, row_tokens, positions, row_weights=weights, bounds=bounds)
 
     return Router(run, slots, slots, most_tiles, constants)
 

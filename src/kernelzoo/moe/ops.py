@@ -1,4 +1,4 @@
-"""`fused_moe`, with its custom op."""
+"""`fused_moe`, with its custom ops and autograd."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,16 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..fp8.arguments import FP8
 from ..fp8.quantize_launch import Quantize
+from ..runtime import checks
 from ..runtime.dispatch import empty
-from ..runtime.op_routes import inference_op, records_gradient
+from ..runtime.op_routes import (
+    backward_op,
+    differentiable_op,
+    inference_op,
+    records_gradient,
+    take_saved,
+)
 from ..runtime.plans import Planned
 from . import arguments, routes, sharding
 from .arguments import Call, Options
-from .formats import Tokens, Weights
-from .gradients import refuse_gradients
+from .formats import Gradients, Tokens, Weights, gradient_strides
+from .gradients import FP8_REFUSAL, refuse_gradients
 
 _TENSORS = len(Call._fields)
+_SCHEMA = (
+    "Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids,"
+    " Tensor? expert_map, Tensor? w1_scale, Tensor? w2_scale, Tensor? a1_scale, Tensor? a2_scale,"
+    "{} str activation, int? global_num_experts, int[]? block_shape, bool per_act_token_quant,"
+    " bool apply_router_weight_on_input, int? chunk_size{}"
+)
+_ARGUMENTS = _SCHEMA.format(
+    " Tensor? w1_bias, Tensor? w2_bias,", ", float? limit, bool? interleaved"
+)
+_DIFFERENTIABLE = [Call._fields.index(name) for name in ("hidden_states", *Gradients._fields[1:])]
+
+Forward = tuple[Tensor, Tensor | None]
+"""The result, and the gate and up projections if they are kept."""
 
 
 def fused_moe(
@@ -36,19 +57,27 @@ def fused_moe(
     per_act_token_quant: bool = False,
     apply_router_weight_on_input: bool = False,
     chunk_size: int | None = None,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    limit: float | None = None,
+    interleaved: bool | None = None,
 ) -> Tensor:
-    """Return each token's weighted sum of its experts' gated MLPs. Forward only.
+    """Return each token's weighted sum of its experts' gated MLPs.
 
-    w1 is [E, 2N, K] with the gate rows first, and w2 is [E, K, N]. `activation` is "silu", "gelu"
-    or "gelu_tanh". `expert_map` maps global experts to local ones, or to -1. A slot without a local
-    expert adds zero. The workspace is that of `chunk_size` tokens, by default 32,768.
+    w1 is [E, 2N, K] with the gate rows first, or alternating with the up rows if `interleaved`. w2
+    is [E, K, N]. `activation` is "silu", "gelu", "gelu_tanh", or gpt-oss's "swigluoai", for which
+    the defaults are `interleaved=True` and `limit=7`. `limit` clamps the gate from above, and up
+    from both sides. `expert_map` maps global experts to local ones, or to -1. A slot without a
+    local expert adds zero. The workspace is that of `chunk_size` tokens: by default 32,768, or all
+    of them while a gradient is recorded.
 
     FP8 weights come with scales for each expert, for each row, or with `block_shape=[128, 128]`
     for each block. Activations are then quantised in groups of 128 with blocks, for each token with
     `per_act_token_quant`, and otherwise as a whole: by `a1_scale` and `a2_scale` where given.
+    With FP8 weights there is no backward pass.
     """
     scales = w1_scale, w2_scale, a1_scale, a2_scale
-    tensors = hidden_states, w1, w2, topk_weights, topk_ids, expert_map, *scales
+    tensors = hidden_states, w1, w2, topk_weights, topk_ids, expert_map, *scales, w1_bias, w2_bias
     options = (
         activation,
         global_num_experts,
@@ -56,13 +85,38 @@ def fused_moe(
         per_act_token_quant,
         apply_router_weight_on_input,
         chunk_size,
+        limit,
+        interleaved,
     )
     if not records_gradient(*tensors):
-        out: Tensor = _fused_moe(*tensors, *options)
-        return out
-    with torch.no_grad():
-        out = _fused_moe(*tensors, *options)
-    return refuse_gradients(out, tensors)
+        out: Tensor = _fused_experts(*tensors, *options, False)
+    elif getattr(w1, "dtype", None) == FP8:
+        with torch.no_grad():
+            out = _fused_experts(*tensors, *options, False)
+        out = refuse_gradients(out, tensors, FP8_REFUSAL)
+    elif apply_router_weight_on_input is False and chunk_size is None:
+        out = _fused_experts(*tensors, *options, True)
+    else:
+        out = _composed(Call(*tensors), Options(*options))
+    return out
+
+
+def _composed(call: Call, options: Options) -> Tensor:
+    """Autograd itself differentiates weights on the input, and adds up the chunks' gradients."""
+    _check(call, options)
+    x, weights, ids = call.hidden_states, call.topk_weights, call.topk_ids
+    if options.apply_router_weight_on_input:
+        x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
+    count, size = x.shape[:-1].numel(), options.chunk_size
+    rest = *call[5:], *options._replace(apply_router_weight_on_input=False, chunk_size=None), True
+    if size is None or count <= size:
+        whole: Tensor = _fused_experts(x, call.w1, call.w2, weights, ids, *rest)
+        return whole
+    chunks = zip(
+        *[t.reshape(count, t.shape[-1]).split(size) for t in (x, weights, ids)], strict=True
+    )
+    outs = [_fused_experts(own, call.w1, call.w2, *routing, *rest) for own, *routing in chunks]
+    return torch.cat(outs).view(x.shape)
 
 
 def _check(call: Call, options: Options) -> None:
@@ -70,20 +124,44 @@ def _check(call: Call, options: Options) -> None:
     arguments.check_expert_count(call, options, len(call.w1))
 
 
-@Planned
-def _plan(
-    tensors: tuple[Tensor, ...], given: tuple[bool, ...], *keywords: Any
-) -> Callable[..., Tensor]:
-    optional, options = iter(tensors[5:]), Options(*keywords)
+def _parsed(values: Sequence[Any]) -> tuple[Call, Options]:
+    return Call(*values[:_TENSORS]), Options(*values[_TENSORS:][: len(Options._fields)])
+
+
+def _given(call: Call) -> tuple[tuple[Tensor, ...], tuple[bool, ...]]:
+    """Return a plan's tensors, and which of the optional ones are among them."""
+    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
+    return tensors, tuple([tensor is not None for tensor in call[5:]])
+
+
+def _example(tensors: Sequence[Tensor], given: tuple[bool, ...], options: Options) -> Call:
+    optional = iter(tensors[5:])
     rest: list[Any] = [*tensors[:5], *[next(optional) if there else None for there in given]]
-    example = Call(*rest)
-    _check(example, options)
-    arguments.check_device(example)
+    call = Call(*rest)
+    _check(call, options)
+    arguments.check_device(call)
+    return call
+
+
+def _projected_shape(call: Call) -> tuple[int, int]:
+    return call.topk_ids.numel(), call.w1.shape[1]
+
+
+@Planned
+def _forward(
+    tensors: tuple[Tensor, ...], given: tuple[bool, ...], *keywords: Any
+) -> Callable[..., Forward]:
+    options, keep = Options(*keywords[:-1]), keywords[-1]
+    example = _example(tensors, given, options)
     x = example.hidden_states
     new_out = empty(tuple(x.shape), x.dtype, x.device)
+    new_projected = empty(_projected_shape(example), x.dtype, x.device) if keep else lambda: None
     if x.is_meta:
-        return lambda *_: new_out()
-    count, size = x.shape[:-1].numel(), arguments.chunk_tokens(example, options)
+        return lambda *_: (new_out(), new_projected())
+    if keep:
+        arguments.check_differentiable(example, options)
+    count = x.shape[:-1].numel()
+    size = count if keep else arguments.chunk_tokens(example, options)
     plans: dict[object, Callable[..., Any]] = {}
 
     def quantizer(x: Tensor, scaling: str) -> Quantize:
@@ -91,40 +169,150 @@ def _plan(
             plans[scaling] = routes.quantize(x, scaling)
         return plans[scaling]
 
-    def run_chunk(tokens: Tokens, weights: Weights, out: Tensor) -> None:
+    def run_chunk(tokens: Tokens, weights: Weights, out: Tensor, kept: Tensor | None) -> None:
         addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
         key = tokens.x.shape, addresses % 16 == 0
         if key not in plans:
-            plans[key] = routes.standard(tokens, weights)
-        plans[key](tokens, weights, out)
+            plans[key] = routes.standard(tokens, weights, keep)
+        plans[key](tokens, weights, out, kept)
 
-    def run(*given: Any) -> Tensor:
+    def run(*given: Any) -> Forward:
         call = given[-1]
         weights = arguments.weights_of(call, options)
         tokens = arguments.tokens_of(call, options, weights.scaling, quantizer)
-        out: Tensor = new_out()
+        out, projected = new_out(), new_projected()
         rows = out if out.dim() == 2 else out.view(tokens.x.shape)
         if count <= size:
-            run_chunk(tokens, weights, rows)
+            run_chunk(tokens, weights, rows, projected)
         else:
             for start in range(0, count, size):
-                run_chunk(tokens.piece(start, start + size), weights, rows[start : start + size])
-        return out
+                piece = tokens.piece(start, start + size)
+                run_chunk(piece, weights, rows[start : start + size], None)
+        return out, projected
 
     return run
 
 
-@inference_op(
-    "fused_moe(Tensor hidden_states, Tensor w1, Tensor w2, Tensor topk_weights, Tensor topk_ids,"
-    " Tensor? expert_map, Tensor? w1_scale, Tensor? w2_scale, Tensor? a1_scale, Tensor? a2_scale,"
-    " str activation, int? global_num_experts, int[]? block_shape, bool per_act_token_quant,"
-    " bool apply_router_weight_on_input, int? chunk_size) -> Tensor",
-    check=lambda *values: _check(Call(*values[:_TENSORS]), Options(*values[_TENSORS:])),
-    fake=lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
+@Planned
+def _backward(
+    tensors: tuple[Tensor, ...],
+    given: tuple[bool, ...],
+    options: Options,
+    wanted: tuple[bool, ...],
+    overwrite: bool,
+) -> Callable[..., Gradients]:
+    grad, projected, *inputs = tensors
+    example = _example(inputs, given, options)
+    arguments.check_differentiable(example, options)
+    x = example.hidden_states
+    checks.float_tensors(hidden_states=x, grad=grad, projected=projected)
+    for name, tensor, shape in [
+        ("grad", grad, x.shape),
+        ("projected", projected, _projected_shape(example)),
+    ]:
+        checks.shape(name, tensor, shape, "as the forward pass returns it")
+        checks.dtype(name, tensor, x.dtype, "like hidden_states")
+    if x.is_meta:
+        return lambda grad, projected, *rest: _fake_gradients(rest[-1], wanted)
+    plans: dict[bool, Callable[..., Gradients]] = {}
+
+    def run(grad: Tensor, projected: Tensor, *given: Any) -> Gradients:
+        call = given[-1]
+        weights = arguments.weights_of(call, options)
+        tokens = arguments.tokens_of(call, options, "", routes.quantize)
+        rows = grad if grad.dim() == 2 else grad.reshape(tokens.x.shape)
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        if not projected.is_contiguous() or projected.data_ptr() % 16:
+            # A hook on saved tensors has laid it out anew.
+            projected = projected.clone(memory_format=torch.contiguous_format)
+        addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
+        if (key := (addresses | rows.data_ptr()) % 16 == 0) not in plans:
+            plans[key] = routes.backward(tokens, weights, rows, wanted, overwrite)
+        found = plans[key](tokens, weights, rows, projected)
+        if grad.dim() == 2:
+            return found
+        x, router = found.x, found.topk_weights
+        return found._replace(
+            x=None if x is None else x.view(grad.shape),
+            topk_weights=None if router is None else router.view(call.topk_ids.shape),
+        )
+
+    return run
+
+
+def _fake(*values: Any) -> Forward:
+    call, x = Call(*values[:_TENSORS]), values[0]
+    return x.new_empty(x.shape), x.new_empty(_projected_shape(call)) if values[-1] else None
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Forward) -> None:
+    ctx.options = inputs[_TENSORS:-1]
+    ctx.save_for_backward(*inputs[:_TENSORS], output[1] if inputs[-1] else None)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return ()
+    (*tensors, projected), overwrite = take_saved(ctx, grad)
+    if projected is None:  # The forward pass was traced while nothing needed a gradient.
+        recompute = _fused_experts.all_outputs  # type: ignore[attr-defined]
+        projected = recompute(*tensors, *ctx.options, True)[1]
+    wanted = tuple([tensors[i] is not None and ctx.needs_input_grad[i] for i in _DIFFERENTIABLE])
+    found = _experts_backward(grad, projected, *tensors, *ctx.options, wanted, overwrite=overwrite)
+    own = {i: value for i, value, flag in zip(_DIFFERENTIABLE, found, wanted, strict=True) if flag}
+    return tuple([own.get(i) for i in range(_TENSORS)])
+
+
+@differentiable_op(
+    f"fused_experts({_ARGUMENTS}, bool keep) -> (Tensor, Tensor)",
+    check=lambda *values: _check(*_parsed(values)),
+    fake=_fake,
+    save=_save,
+    backward=_gradients,
     sharded=sharding.fused_moe,
+    saved_outputs=True,
 )
-def _fused_moe(*values: Any) -> Tensor:
+def _fused_experts(*values: Any) -> Forward:
     call = Call(*values[:_TENSORS])
-    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
-    given = tuple([tensor is not None for tensor in call[5:]])
-    return _plan.run(tensors, given, *values[_TENSORS:], values=(call,))
+    return _forward.run(*_given(call), *values[_TENSORS:], values=(call,))
+
+
+def _fake_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
+    def like(tensor: Any) -> Any:
+        if tensor is call.w1 or tensor is call.w2:
+            return tensor.new_empty_strided(tensor.shape, gradient_strides(tensor))
+        return tensor.new_empty(tensor.shape)
+
+    pairs = zip(_DIFFERENTIABLE, wanted, strict=True)
+    return Gradients(*[like(call[i]) if flag else None for i, flag in pairs])
+
+
+@backward_op(
+    f"fused_experts_backward(Tensor grad, Tensor projected, {_ARGUMENTS}, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    fake=lambda grad, projected, *values: _fake_gradients(Call(*values[:_TENSORS]), values[-1]),
+)
+def _experts_backward(
+    grad: Tensor, projected: Tensor, *values: Any, overwrite: bool = False
+) -> Gradients:
+    call, options = _parsed(values)
+    tensors, given = _given(call)
+    return _backward.run(
+        (grad, projected, *tensors), given, options, values[-1], overwrite, values=(call,)
+    )
+
+
+def _widened(values: Sequence[Any]) -> tuple[Any, ...]:
+    return *values[: _TENSORS - 2], None, None, *values[_TENSORS - 2 :], None, None, False
+
+
+@inference_op(
+    f"fused_moe({_SCHEMA.format('', '')}) -> Tensor",
+    check=lambda *values: _check(*_parsed(_widened(values))),
+    fake=lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
+)
+def _released_op(*values: Any) -> Tensor:
+    """Programs that were exported with an earlier release call this custom op."""
+    call, options = _parsed(_widened(values))
+    return _forward.run(*_given(call), *options, False, values=(call,))[0]

@@ -20,14 +20,15 @@ from .launch import Router, Routing
 from .specs import Gemm, Streamed, Tile
 from .tiles import Load
 
-Project = Callable[[Tensor, Tensor | None, Weights, Routing], Tensor]
-"""From x and its scales to each row's result."""
+Project = Callable[[Tensor, Tensor | None, Weights, Routing, Tensor | None], Tensor]
+"""From x and its scales to each row's result. The last tensor takes the gate and up values."""
 
 
 def gemms(x_stride: int, x_scale: Tensor | None, weights: Weights) -> tuple[Gemm, Gemm]:
     experts, hidden, width = weights.w2.shape
     first, second = ((w.stride(0), w.stride(1), w.stride(2)) for w in (weights.w1, weights.w2))
     up = Gemm(hidden, width, weights.activation, experts, x_stride, *first)
+    up = replace(up, limit=weights.limit, interleaved=weights.interleaved)
     down = Gemm(width, hidden, "", experts, width, *second)
     if x_scale is None:
         return up, down
@@ -81,8 +82,8 @@ def bind(
         scaling = "static"
     shape = (router.rows, specs[0].width)
     fused = not isinstance(chosen[0], Streamed) and scaling in ("static", "group")
-    up = _up(device, router, specs[0], chosen[0], weights.w1, dtype)
-    down = _down(device, router, specs[1], chosen[1], weights.w2)
+    first = _up(device, router, specs[0], chosen[0], weights.w1.dtype, dtype)
+    second = down(device, router, specs[1], chosen[1], weights.w2.dtype)
     new_hidden = empty(shape, FP8 if fused else dtype, place)
     new_scale = empty((router.rows, ceil_div(shape[1], GROUP)), torch.float32, place)
     new_result = empty((router.rows, specs[1].width), dtype, place)
@@ -90,46 +91,49 @@ def bind(
     if scaling and not fused:
         quantize = launch.quantizer(device, Rows(place, shape, capacity=router.capacity), scaling)
 
-    def run(x: Tensor, x_scale: Tensor | None, weights: Weights, routing: Routing) -> Tensor:
+    def run(
+        x: Tensor, x_scale: Tensor | None, weights: Weights, routing: Routing, kept: Tensor | None
+    ) -> Tensor:
         hidden, scale = new_hidden(), weights.a2_scale
         if fused and scale is None:
             scale = new_scale()
-        operands = weights.w1, weights.w1_scale, x, x_scale
-        up(operands, hidden, scale if fused else None, routing)
+        operands = weights.w1, weights.w1_scale, x, x_scale, weights.w1_bias
+        first(operands, (hidden, kept), scale if fused else None, routing)
         if quantize:
             hidden, scale = quantize(hidden, scale, routing.counts)
         result: Tensor = new_result()
-        down((weights.w2, weights.w2_scale, hidden, scale), result, routing)
+        second((weights.w2, weights.w2_scale, hidden, scale, weights.w2_bias), result, routing)
         return result
 
     return run
 
 
 def _up(
-    device: Device, router: Router, gemm: Gemm, tile: Tile, w1: Tensor, dtype: torch.dtype
+    device: Device, router: Router, gemm: Gemm, tile: Tile, given: torch.dtype, dtype: torch.dtype
 ) -> Callable[..., None]:
     work = router.most_tiles * ceil_div(gemm.width, tile.weight_rows // 2)
     if not isinstance(tile, Streamed):
         bound: Callable[..., None] = specialized(device, __package__).up(
-            device, work, gemm, tile, w1, dtype
+            device, work, gemm, tile, given, dtype
         )
         return bound
     constants: dict[str, Any] = {"GEMM": gemm, "TILE": tile}
     run = Launch(
         kernels.moe_up, (work,), device, warps=tile.warps, **router.constants, **constants
     ).run
-    return lambda operands, hidden, scale, r: run(
-        *operands, hidden, r.table, r.tokens, r.ids, r.expert_map, r.positions
+    return lambda operands, outputs, scale, r: run(
+        *operands, *outputs, r.table, r.tokens, r.ids, r.expert_map, r.positions
     )
 
 
-def _down(
-    device: Device, router: Router, gemm: Gemm, tile: Tile, w2: Tensor
+def down(
+    device: Device, router: Router, gemm: Gemm, tile: Tile, given: torch.dtype
 ) -> Callable[..., None]:
+    """The weights have the dtype `given`."""
     work = router.most_tiles * ceil_div(gemm.width, tile.weight_rows)
     if not isinstance(tile, Streamed):
         bound: Callable[..., None] = specialized(device, __package__).down(
-            device, work, gemm, tile, w2
+            device, work, gemm, tile, given
         )
         return bound
     constants: dict[str, Any] = {"GEMM": gemm, "TILE": tile}

@@ -4,7 +4,8 @@ A plan holds for tensors with the examples' shapes, strides and dtypes, and with
 aligned as they are. `Tokens` and `Batches` are `dense`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..fp8.quantize_launch import Quantize, Rows
 from ..runtime.device import describe
 from ..runtime.plans import Planned
-from ..runtime.sizes import ceil_div
+from . import backward as backward_launch
 from . import launch, portable, projections, tiles
 from .formats import Batches, Tokens, Weights
 from .specs import Streamed
@@ -61,30 +62,41 @@ def _combine(positions: Tensor, weights: Tensor | None, out: Tensor) -> Callable
     return launch.combiner(device, len(out), positions.shape[1], out.shape[1])
 
 
-def standard(tokens: Tokens, weights: Weights) -> Callable[[Tokens, Weights, Tensor], object]:
-    """The plan writes each token's weighted sum to its last argument."""
+def standard(tokens: Tokens, weights: Weights, keep: bool = False) -> Callable[..., object]:
+    """The plan also takes an output for each token's weighted sum.
+
+    After that comes one for the rows' gate and up values if it is to `keep` them, or else None.
+    """
     slots, experts = tokens.topk_ids.numel(), len(weights.w1)
     if 0 in (slots, weights.w2.numel()):
-        return lambda tokens, weights, out: out.zero_()
+        return lambda tokens, weights, out, projected: out.zero_()
     if (device := describe(tokens.x.device)) is None:
         return portable.standard
-    known = tokens.shared_by(experts)
-    in_use = min(experts, ceil_div(slots * experts, known))
-    load = tiles.Load(ceil_div(slots, known), in_use, tokens.x.element_size())
+    load = launch.load_of(tokens, experts)
     specs = projections.gemms(tokens.x.stride(0), tokens.scale, weights)
     up, down = projections.pick_tiles(device, load, specs, tokens.x, weights, tokens.dtype)
     alone = isinstance(up, Streamed) and slots <= tiles.SELF_ROUTED_SLOTS
-    router = launch.router(device, tokens, experts, up, alone)
+    router = launch.router(device, tokens, experts, up, alone, ordered=keep)
     project = projections.bind(device, router, specs, (up, down), weights, tokens.dtype)
     (count, width), top_k = tokens.x.shape, tokens.topk_ids.shape[1]
     add_up = launch.combiner(device, count, top_k, width, early=True)
 
-    def run(tokens: Tokens, weights: Weights, out: Tensor) -> None:
+    def run(tokens: Tokens, weights: Weights, out: Tensor, projected: Tensor | None) -> None:
         routing = router.run(tokens)
-        rows = project(tokens.x, tokens.scale, weights, routing)
+        rows = project(tokens.x, tokens.scale, weights, routing, projected)
         add_up(rows, routing.positions, tokens.topk_weights, out)
 
     return run
+
+
+def backward(
+    tokens: Tokens, weights: Weights, grad: Tensor, wanted: Sequence[bool], overwrite: bool
+) -> backward_launch.Backward:
+    """See `backward.bind`."""
+    device = describe(grad.device)
+    if device is None or 0 in (tokens.topk_ids.numel(), weights.w2.numel()):
+        return partial(portable.backward if device is None else portable.zeros, wanted=wanted)
+    return backward_launch.bind(device, tokens, weights, grad, wanted, overwrite)
 
 
 def batched(batches: Batches, weights: Weights) -> Callable[[Batches, Weights], Tensor]:
@@ -99,4 +111,4 @@ def batched(batches: Batches, weights: Weights) -> Callable[[Batches, Weights], 
     up, down = projections.pick_tiles(device, load, specs, batches.x, weights, batches.dtype)
     router = launch.batch_router(device, batches, up)
     project = projections.bind(device, router, specs, (up, down), weights, batches.dtype)
-    return lambda b, weights: project(b.x, b.scale, weights, router.run(b)).view(shape)
+    return lambda b, weights: project(b.x, b.scale, weights, router.run(b), None).view(shape)

@@ -1,24 +1,50 @@
 """Kernels that give slots their rows, and add the rows up again. `formulas` explains the terms.
 
-An expert's rows are in the order that atomics happened to give. No result depends on it.
+An expert's rows are in the order that atomics happened to give, on which no row's result depends.
+But the weights' gradients are sums over rows. For those, `bitmaps_ptr` puts rows in slot order.
 """
 
 import triton
 import triton.language as tl
 
 from ..runtime.pdl import gdc_wait
-from .formulas import load_cg, local_experts, tiles_for, write_entries, write_header
+from .formulas import load_cg, local_experts, tiles_for, write_bounds, write_entries, write_header
 
 SPARE_ROWS = tl.constexpr(4)
 """After a row of counts for each block, `moe_route` needs this many more for each."""
 
 
 @triton.jit
-def _ranks(counts_ptr, expert, BINS: tl.constexpr):
-    """Number each expert's slots, and leave how many it has in `counts_ptr`."""
+def _count_bits(words):
+    words = words.to(tl.uint32, bitcast=True)
+    words -= (words >> 1) & 0x55555555
+    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _ranks(counts_ptr, bitmaps_ptr, expert, BINS: tl.constexpr):
+    """Number each expert's slots, and leave how many it has in `counts_ptr`.
+
+    In slot order, each slot sets its bit in its expert's bitmap, and counts the bits before it.
+    """
+    WORDS: tl.constexpr = expert.shape[0] // 32
     tl.store(counts_ptr + tl.arange(0, BINS), 0)
+    if bitmaps_ptr is not None:
+        bitmaps_ptr += tl.program_id(0).to(tl.int64) * (BINS * WORDS)
+        tl.store(bitmaps_ptr + tl.arange(0, BINS * WORDS), 0)
     tl.debug_barrier()
-    return tl.atomic_add(counts_ptr + expert, 1, expert >= 0, sem="relaxed")
+    rank = tl.atomic_add(counts_ptr + expert, 1, expert >= 0, sem="relaxed")
+    if bitmaps_ptr is not None:
+        slot, word = tl.arange(0, 32 * WORDS), tl.arange(0, WORDS)[None, :]
+        bitmap, own, bit = bitmaps_ptr + tl.maximum(expert, 0) * WORDS, slot // 32, 1 << slot % 32
+        tl.atomic_or(bitmap + own, bit, expert >= 0, sem="relaxed")
+        tl.debug_barrier()
+        earlier = tl.where(
+            word == own[:, None], bit[:, None] - 1, tl.where(word < own[:, None], -1, 0)
+        )
+        rank = tl.sum(_count_bits(load_cg(bitmap[:, None] + word) & earlier), 1)
+    return rank
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -27,6 +53,7 @@ def moe_count(
     map_ptr,
     counts_ptr,
     positions_ptr,
+    bitmaps_ptr,
     slots,
     GLOBAL: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -38,7 +65,7 @@ def moe_count(
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     gdc_wait(PDL)
     expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
-    rank = _ranks(counts_ptr + tl.program_id(0) * BINS, expert, BINS)
+    rank = _ranks(counts_ptr + tl.program_id(0) * BINS, bitmaps_ptr, expert, BINS)
     tl.store(positions_ptr + slot, tl.where(expert >= 0, rank, 0), slot < slots)
 
 
@@ -78,8 +105,12 @@ def moe_route(
     map_ptr,
     counts_ptr,
     positions_ptr,
+    bitmaps_ptr,
     tokens_ptr,
     table_ptr,
+    weights_ptr,
+    row_weights_ptr,
+    bounds_ptr,
     slots,
     GLOBAL: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -90,7 +121,10 @@ def moe_route(
     COUNTED: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Write each slot's row (or -1), each row's token, and the table. One block counts itself."""
+    """Write each slot's row (or -1), each row's token, and the table. One block counts itself.
+
+    For a backward pass, also write each row's router weight and the bounds.
+    """
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     gdc_wait(PDL)
     expert = local_experts(ids_ptr, map_ptr, slot, slots, GLOBAL, EXPERTS)
@@ -101,7 +135,7 @@ def moe_route(
         counts, before = _sum_counts(counts_ptr, BINS)
         rank += _pick(before, place, spare_ptr)
     else:
-        rank = _ranks(counts_ptr, expert, BINS)
+        rank = _ranks(counts_ptr, bitmaps_ptr, expert, BINS)
         tl.debug_barrier()
         counts = load_cg(counts_ptr + tl.arange(0, BINS))
     tiles = tiles_for(counts, TILE)
@@ -110,6 +144,10 @@ def moe_route(
     count = _pick(counts, place, spare_ptr + 3 * BINS)
     tl.store(positions_ptr + slot, tl.where(routed, first_row + rank, -1), slot < slots)
     tl.store(tokens_ptr + first_row + rank, slot // TOP_K, routed)
+    if bounds_ptr is not None:
+        tl.store(row_weights_ptr + first_row + rank, tl.load(weights_ptr + slot, routed), routed)
+        if tl.program_id(0) == 0:
+            write_bounds(bounds_ptr, counts)
     tile = rank // TILE.rows
     leads = routed & (rank % TILE.rows == 0) & (tile < tiles_for(count, TILE))
     write_entries(table_ptr, first_tile, tile, expert, first_row, count, leads, TILE)

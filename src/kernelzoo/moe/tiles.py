@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..runtime.device import Device
 from ..runtime.sizes import ceil_div, power_of_two
-from .specs import Gemm, Streamed, Tile
+from .specs import Gemm, Streamed, Tile, WeightTile
 
 SELF_ROUTED_SLOTS = 16
 """Up to here the projections route for themselves, which saves a launch. No tile is smaller."""
@@ -32,7 +32,7 @@ def projections(device: Device, load: Load, up: Gemm, down: Gemm) -> tuple[Strea
 
 
 def program_count(load: Load, tile: Tile, gemm: Gemm) -> int:
-    across = ceil_div(gemm.width * (2 if gemm.activation else 1), tile.weight_rows)
+    across = ceil_div(gemm.weight_count, tile.weight_rows)
     return load.experts_in_use * ceil_div(load.rows_per_expert, tile.rows) * across
 
 
@@ -57,6 +57,13 @@ def _streamed(device: Device, load: Load, gemm: Gemm) -> Streamed:
     stage_bytes = (tile.rows + tile.weight_rows) * block_k * load.item_bytes
     room = (device.shared_bytes - _SPARE_BYTES) // stage_bytes
     return replace(tile, block_k=block_k, stages=min(tile.stages, room))
+
+
+def weight_gradient(load: Load) -> WeightTile:
+    if load.item_bytes == 4:
+        return WeightTile(32, 32, 32, stages=2)
+    # Triton spends about half of the stages on the tokens, which the gather has to wait for.
+    return WeightTile(128, 128, 32, stages=5, warps=8)
 
 
 def routing_block(slots: int) -> tuple[int, int]:

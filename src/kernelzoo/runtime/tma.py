@@ -27,20 +27,26 @@ _thread = threading.local()
 
 
 @cache
-def _layout(dtype: torch.dtype, block: tuple[int, int]) -> tuple[Any, torch.Tensor]:
+def _layout(dtype: torch.dtype, block: tuple[int, ...]) -> tuple[Any, torch.Tensor]:
     """Also return an empty tensor to describe. Each new token count asks for these again."""
     layout = gl.NVMMASharedLayout.get_default_for(list(block), _ELEMENTS[dtype])
     return layout, torch.empty(0, dtype=dtype, device="meta")
 
 
-# Launches for different token counts then share their weights' encodings.
-@lru_cache(_MOST_ENCODINGS)
 def matrix(
     dtype: torch.dtype, shape: tuple[int, int], row_stride: int, block: tuple[int, int]
 ) -> Describe:
-    """Return a function that describes such a matrix, starting at a tensor's first element."""
+    return strided(dtype, shape, (row_stride, 1), block)
+
+
+# Launches for different token counts then share their weights' encodings.
+@lru_cache(_MOST_ENCODINGS)
+def strided(
+    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...]
+) -> Describe:
+    """Return a function that describes such an array, starting at a tensor's first element."""
     layout, nowhere = _layout(dtype, block)
-    fields = vars(TensorDescriptor(nowhere, list(shape), [row_stride, 1], list(block), layout))
+    fields = vars(TensorDescriptor(nowhere, list(shape), list(strides), list(block), layout))
 
     def describe(tensor: Any) -> Any:
         if not hasattr(_thread, "has_context"):

@@ -15,19 +15,27 @@ from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, new_barriers, new_bu
 from ...runtime.pdl import gdc_wait
 from ..formulas import TILE_COUNT, load_cg
 from .consumer import consume
+from .epilogues import activate, differentiate, store_rows
 from .producer import find_work, load_weights, produce
 
 
 @jit
-def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, GEMM, TILE, PDL):
+def _project(
+    matrix, scales, inputs, outputs, table_ptr, epilogue: gl.constexpr, DTYPE, GEMM, TILE, PDL
+):
     desc, weight_ptr = matrix
-    BLOCK_K: gl.constexpr = desc.block_shape[1]
+    BLOCK_K: gl.constexpr = desc.block_shape[0 if GEMM.transposed else 1]
     STAGES: gl.constexpr = TILE.stages
     halves = new_buffers(desc, 2 * STAGES)
     weights = desc, halves, weight_ptr
+    COLUMNS: gl.constexpr = TILE.weight_rows
+    if GEMM.transposed:
+        wholes = reshaped(halves, [STAGES, BLOCK_K, COLUMNS])
+    else:
+        wholes = reshaped(halves, [STAGES, COLUMNS, BLOCK_K])
     pipeline = (
         gl.allocate_shared_memory(desc.dtype, [2 * STAGES, WARPGROUP_ROWS, BLOCK_K], desc.layout),
-        reshaped(halves, [STAGES, 2 * desc.block_shape[0], BLOCK_K]),
+        wholes,
         new_barriers(STAGES, 1 + 4 * 32),  # TMA's arrival, and each producer thread's.
         new_barriers(STAGES, 2),
     )
@@ -59,27 +67,37 @@ def _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, GEMM, TILE, PDL):
         [
             (
                 consume,
-                (halves, pipeline, spares, scheduler, scales, outputs, DTYPE, GEMM, TILE, 0),
-            ),
-            (
-                consume,
-                (halves, pipeline, spares, scheduler, scales, outputs, DTYPE, GEMM, TILE, 1),
-            ),
-            (
-                produce,
                 (
-                    weights,
+                    halves,
                     pipeline,
                     spares,
                     scheduler,
-                    x_ptr,
-                    scales[2],
-                    table_ptr,
-                    AHEAD,
+                    scales,
+                    outputs,
+                    epilogue,
+                    DTYPE,
                     GEMM,
                     TILE,
+                    0,
                 ),
             ),
+            (
+                consume,
+                (
+                    halves,
+                    pipeline,
+                    spares,
+                    scheduler,
+                    scales,
+                    outputs,
+                    epilogue,
+                    DTYPE,
+                    GEMM,
+                    TILE,
+                    1,
+                ),
+            ),
+            (produce, (weights, pipeline, spares, scheduler, inputs, table_ptr, AHEAD, GEMM, TILE)),
         ],
         [4, 4],
         [(504 - PRODUCER_REGISTERS) // 2, PRODUCER_REGISTERS],
@@ -93,7 +111,9 @@ def moe_up_persistent(
     weight_scale_ptr,
     x_ptr,
     x_scale_ptr,
+    bias_ptr,
     hidden_ptr,
+    projected_ptr,
     table_ptr,
     tokens_ptr,
     hidden_scale_ptr,
@@ -103,9 +123,10 @@ def moe_up_persistent(
     PDL: gl.constexpr,
 ):
     """Gather, both projections and the activation. Given `hidden_scale_ptr`, it quantises too."""
-    scales, outputs = (x_scale_ptr, weight_scale_ptr, tokens_ptr), (hidden_ptr, hidden_scale_ptr)
+    scales, inputs = (x_scale_ptr, weight_scale_ptr, tokens_ptr), (x_ptr, tokens_ptr, None)
     matrix = weight_desc, weight_ptr
-    _project(matrix, scales, x_ptr, outputs, table_ptr, DTYPE, GEMM, TILE, PDL)
+    outputs = projected_ptr, hidden_ptr, hidden_scale_ptr, bias_ptr
+    _project(matrix, scales, inputs, outputs, table_ptr, activate, DTYPE, GEMM, TILE, PDL)
 
 
 @jit(do_not_specialize_on_alignment=["weight_scale_ptr", "hidden_scale_ptr"])
@@ -115,6 +136,7 @@ def moe_down_persistent(
     weight_scale_ptr,
     hidden_ptr,
     hidden_scale_ptr,
+    bias_ptr,
     out_ptr,
     table_ptr,
     GEMM: gl.constexpr,
@@ -122,6 +144,29 @@ def moe_down_persistent(
     PDL: gl.constexpr,
 ):
     DTYPE: gl.constexpr = out_ptr.dtype.element_ty
-    scales, outputs = (hidden_scale_ptr, weight_scale_ptr, None), (out_ptr, None)
-    matrix = weight_desc, weight_ptr
-    _project(matrix, scales, hidden_ptr, outputs, table_ptr, DTYPE, GEMM, TILE, PDL)
+    scales, outputs = (hidden_scale_ptr, weight_scale_ptr, None), (out_ptr, bias_ptr)
+    matrix, inputs = (weight_desc, weight_ptr), (hidden_ptr, None, None)
+    _project(matrix, scales, inputs, outputs, table_ptr, store_rows, DTYPE, GEMM, TILE, PDL)
+
+
+@jit
+def moe_hidden_gradient_persistent(
+    weight_desc,
+    weight_ptr,
+    grad_ptr,
+    projected_ptr,
+    row_weights_ptr,
+    grad_projected_ptr,
+    weighted_ptr,
+    terms_ptr,
+    table_ptr,
+    tokens_ptr,
+    GEMM: gl.constexpr,
+    TILE: gl.constexpr,
+    PDL: gl.constexpr,
+):
+    """Gather the result's gradient, multiply it by w2, and store all of `gating_gradients`."""
+    DTYPE: gl.constexpr = grad_ptr.dtype.element_ty
+    matrix, inputs = (weight_desc, weight_ptr), (grad_ptr, tokens_ptr, projected_ptr)
+    outputs = projected_ptr, row_weights_ptr, grad_projected_ptr, weighted_ptr, terms_ptr
+    _project(matrix, (), inputs, outputs, table_ptr, differentiate, DTYPE, GEMM, TILE, PDL)

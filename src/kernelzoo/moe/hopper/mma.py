@@ -1,18 +1,27 @@
 """The main loops with which a consumer warp group computes its 64 rows of one tile."""
 
 from ...runtime.gluon import gl, hopper, jit, mbarrier, reshaped
-from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, advance, mma, release, split_columns
+from ...runtime.hopper.gemm_pipeline import (
+    WARPGROUP_ROWS,
+    advance,
+    k_first,
+    mma,
+    release,
+    split_columns,
+)
 from ...runtime.hopper.layouts import accumulator_layout
 from ..formulas import weight_scale_pointers
-from .producer import ONE_EACH, rows_of_weights, second_half, x_rows
+from .producer import ONE_EACH, second_half, x_rows
 
 
 @jit
-def mma_halves(pipeline, stage, phase, STEPS: gl.constexpr, WARPGROUP: gl.constexpr):
+def mma_halves(
+    pipeline, stage, phase, STEPS: gl.constexpr, GEMM: gl.constexpr, WARPGROUP: gl.constexpr
+):
     """Return the 16-bit GEMMs with both halves of the weights, which are made as one."""
-    COLUMNS: gl.constexpr = pipeline[1].shape[1]
+    COLUMNS: gl.constexpr = pipeline[1].shape[2 if GEMM.transposed else 1]
     acc = gl.zeros((WARPGROUP_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS, 16))
-    acc, stage, phase = mma(acc, stage, phase, pipeline, STEPS, WARPGROUP)
+    acc, stage, phase = mma(acc, stage, phase, pipeline, STEPS, WARPGROUP, GEMM.transposed)
     acc = hopper.warpgroup_mma_wait(0, [acc])
     release(pipeline, stage, True)
     return split_columns(acc, 2), stage, phase
@@ -20,36 +29,41 @@ def mma_halves(pipeline, stage, phase, STEPS: gl.constexpr, WARPGROUP: gl.conste
 
 @jit
 def mma_with_spares(
-    halves, pipeline, spares, stage, phase, STEPS: gl.constexpr, WARPGROUP: gl.constexpr
+    halves,
+    pipeline,
+    spares,
+    stage,
+    phase,
+    STEPS: gl.constexpr,
+    GEMM: gl.constexpr,
+    WARPGROUP: gl.constexpr,
 ):
     """Also return the spare rows' GEMMs with this group's 64 columns of each half.
 
     There the weights are the left operand, since that one must have 64 rows.
     """
     x_buffers, weight_buffers, full, _ = pipeline
-    COLUMNS: gl.constexpr = weight_buffers.shape[1]
+    COLUMNS: gl.constexpr = weight_buffers.shape[2 if GEMM.transposed else 1]
     SPARE: gl.constexpr = spares.shape[1]
     QUARTERS: gl.constexpr = 2 * halves.shape[0]
-    BLOCK_K: gl.constexpr = halves.shape[2]
+    BLOCK_K: gl.constexpr = spares.shape[2]
     quarters = reshaped(halves, [QUARTERS, WARPGROUP_ROWS, BLOCK_K])
     acc = gl.zeros((WARPGROUP_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS, 16))
     first = gl.zeros((WARPGROUP_ROWS, SPARE), gl.float32, accumulator_layout(SPARE, 16))
     second = first
     for step in range(STEPS):
         mbarrier.wait(full.index(stage), phase)
-        x, weight = (
-            x_buffers.index(2 * stage + WARPGROUP),
-            weight_buffers.index(stage).permute((1, 0)),
-        )
+        x = x_buffers.index(2 * stage + WARPGROUP)
+        weight = k_first(weight_buffers.index(stage), GEMM.transposed)
         spare, quarter = spares.index(stage).permute((1, 0)), 4 * stage + WARPGROUP
+        lefts = (
+            k_first(quarters.index(quarter), not GEMM.transposed),
+            k_first(quarters.index(quarter + 2), not GEMM.transposed),
+        )
         running = (
             hopper.warpgroup_mma(x, weight, acc, use_acc=step > 0, is_async=True),
-            hopper.warpgroup_mma(
-                quarters.index(quarter), spare, first, use_acc=step > 0, is_async=True
-            ),
-            hopper.warpgroup_mma(
-                quarters.index(quarter + 2), spare, second, use_acc=step > 0, is_async=True
-            ),
+            hopper.warpgroup_mma(lefts[0], spare, first, use_acc=step > 0, is_async=True),
+            hopper.warpgroup_mma(lefts[1], spare, second, use_acc=step > 0, is_async=True),
         )
         acc, first, second = hopper.warpgroup_mma_wait(3, running)
         release(pipeline, stage, step > 0)
@@ -97,7 +111,7 @@ def mma_fp8(halves, pipeline, stage, phase, started, scales, work, STEPS, GEMM, 
         weight_row = starts[half]
         if not GEMM.blocks and GEMM.row_scale_stride != 0:
             weight_row += gl.arange(0, HALF, ONE_EACH)
-        weight_row = gl.minimum(weight_row, rows_of_weights(GEMM) - 1)
+        weight_row = gl.minimum(weight_row, GEMM.weight_count - 1)
         pointers += (weight_scale_pointers(weight_scale_ptr, expert, weight_row, GEMM),)
     loaded = _block_scales(pointers, exists, 0, GEMM)
     partial = gl.zeros((WARPGROUP_ROWS, HALF), gl.float32, LAYOUT)

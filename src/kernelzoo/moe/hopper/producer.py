@@ -1,8 +1,8 @@
 """The producer warp group, which is the tile scheduler and loads the pipeline's stages.
 
 The pipeline is as in `runtime.hopper.gemm_pipeline`. Weights come by TMA, and rows of x by
-`cp.async`, since TMA cannot gather. A tile's weights are two halves: gate and up rows, or two
-ranges of the down rows. `spares` has a buffer for each stage, for a last tile's spare rows.
+`cp.async`, since TMA cannot gather. A tile's weights are two halves: gate and up rows, or else
+two ranges of rows. `spares` has a buffer for each stage, for a last tile's spare rows.
 
 The `scheduler` is a slot of shared memory that holds one tile's work, and three barriers: for when
 the work is published, when both consumers have read it, and when the first has started on it.
@@ -11,7 +11,6 @@ the work is published, when both consumers have read it, and when the first has 
 from ...runtime.gluon import (
     async_copy,
     barrier,
-    constexpr_function,
     gl,
     jit,
     mbarrier,
@@ -23,13 +22,10 @@ from ...runtime.hopper.layouts import row_layout
 from ...runtime.pdl import prefetch_lines
 from ..formulas import DOWN_TILE_COUNTER, TILE_COUNT, UP_TILE_COUNTER, load_cg, locate
 
+BLOCK_BYTES = gl.constexpr(128)
+"""Of K in a step."""
 ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 _WORK_LAYOUT = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
-
-
-@constexpr_function
-def rows_of_weights(gemm):
-    return gemm.width * (2 if gemm.activation else 1)
 
 
 @jit
@@ -59,28 +55,30 @@ def next_work(scheduler, phase):
 
 @jit
 def find_work(table_ptr, tile_id, tiles, GEMM: gl.constexpr, TILE: gl.constexpr):
-    """Return the expert, first row, number of rows and first column of a piece of work."""
-    COLUMNS: gl.constexpr = TILE.weight_rows // (2 if GEMM.activation != "" else 1)
-    ACROSS: gl.constexpr = (GEMM.width + COLUMNS - 1) // COLUMNS
+    """Return the expert, first row, number of rows and first row of weights of a piece of work."""
+    COLUMNS: gl.constexpr = TILE.weight_rows // (2 if GEMM.stacked else 1)
+    ACROSS: gl.constexpr = (GEMM.weight_count + TILE.weight_rows - 1) // TILE.weight_rows
     expert, first, count, across = locate(table_ptr, tile_id, tiles, ACROSS, TILE)
     return expert, first, count, across * COLUMNS
 
 
 @jit
 def second_half(left, GEMM: gl.constexpr, TILE: gl.constexpr):
-    return left + (GEMM.width if GEMM.activation != "" else TILE.weight_rows // 2)
+    return left + (GEMM.width if GEMM.stacked else TILE.weight_rows // 2)
 
 
 @jit
 def load_weights(weights, pipeline, work, step, stage, wanted, GEMM, TILE):
     desc, halves, _ = weights
     expert, _, _, left = work
-    above = expert * rows_of_weights(GEMM)
     rows = left, second_half(left, GEMM, TILE)
     done = pipeline[2].index(stage)
     mbarrier.expect(done, 2 * desc.block_type.nbytes, pred=wanted)
     for half in gl.static_range(2):
-        corner = [above + rows[half], step * desc.block_shape[1]]
+        if GEMM.transposed:
+            corner = [expert * GEMM.k + step * desc.block_shape[0], rows[half]]
+        else:
+            corner = [expert * GEMM.weight_count + rows[half], step * desc.block_shape[1]]
         start_load(desc, corner, done, halves.index(2 * stage + half), pred=wanted)
 
 
@@ -92,8 +90,26 @@ def _prefetch(weight_ptr, work, GEMM, TILE):
     starts = left, second_half(left, GEMM, TILE)
     for half in gl.static_range(2):
         row = starts[half] + gl.arange(0, TILE.weight_rows // 2, ONE_EACH)
-        row = gl.minimum(row, rows_of_weights(GEMM) - 1).to(gl.int64)
+        row = gl.minimum(row, GEMM.weight_count - 1).to(gl.int64)
         prefetch_lines(weight_ptr + row * GEMM.row_stride)
+
+
+@jit
+def _prefetch_projected(projected_ptr, work, GEMM, TILE):
+    """Ask L2 for the gate and up values that the tile's epilogue will load."""
+    _, first, count, left = work
+    LINES: gl.constexpr = TILE.weight_rows // 64
+    thread = gl.arange(0, 128, ONE_EACH)
+    column = gl.minimum(left + thread % LINES * 64, GEMM.width - 1)
+    for top in range(0, count, 128 // LINES):
+        row = first + gl.minimum(top + thread // LINES, count - 1)
+        rows = projected_ptr + row.to(gl.int64) * (2 * GEMM.width)
+        if GEMM.interleaved:
+            prefetch_lines(rows + 2 * column)
+            prefetch_lines(rows + gl.minimum(2 * column + 64, 2 * GEMM.width - 1))
+        else:
+            prefetch_lines(rows + column)
+            prefetch_lines(rows + column + GEMM.width)
 
 
 @jit
@@ -118,8 +134,9 @@ def _load_x(buffer, x_ptr, rows, step, GEMM: gl.constexpr, LAYOUT: gl.constexpr)
 
 
 @jit
-def produce(weights, pipeline, spares, scheduler, x_ptr, tokens_ptr, table_ptr, AHEAD, GEMM, TILE):
+def produce(weights, pipeline, spares, scheduler, inputs, table_ptr, AHEAD, GEMM, TILE):
     """The first AHEAD steps' weights are on their way already."""
+    x_ptr, tokens_ptr, projected_ptr = inputs
     x_buffers, _, full, empty = pipeline
     BLOCK_K: gl.constexpr = x_buffers.shape[2]
     LAYOUT: gl.constexpr = row_layout(BLOCK_K, x_buffers.dtype.primitive_bitwidth)
@@ -150,6 +167,9 @@ def produce(weights, pipeline, spares, scheduler, x_ptr, tokens_ptr, table_ptr, 
                     _load_x(spares.index(stage), x_ptr, more, step, GEMM, LAYOUT)
             async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             stage, phase = advance(stage, phase, TILE.stages)
+            if GEMM.backward and TILE.lead > 0:
+                if step == max(0, GEMM.k // BLOCK_K - TILE.lead):
+                    _prefetch_projected(projected_ptr, work, GEMM, TILE)
         tile_id = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
         work = find_work(table_ptr, tile_id, tiles, GEMM, TILE)
         scheduler_phase, ahead = scheduler_phase ^ 1, 0

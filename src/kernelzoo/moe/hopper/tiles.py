@@ -1,9 +1,10 @@
 """Tile rules of the sm_90 kernels."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ...runtime.device import Device
-from ..specs import Gemm
+from ..specs import Gemm, WeightGemm, WeightTile
 from ..tiles import Load, program_count
 
 
@@ -25,9 +26,43 @@ class Persistent:
     """Whether a group without rows sits a tile out. That makes an expert's last tile quicker."""
     spare: int = 0
     """Rows that an expert's last tile may take beyond `rows`, to save a tile. Not with FP8."""
+    lead: int = 8
+    """How many steps before the end a backward tile asks L2 for the inputs of its epilogue."""
     rows: int = 128
     weight_rows: int = 256
     stages: int = 4
+
+
+@dataclass(frozen=True)
+class PersistentWeightTile(WeightTile):
+    """With what `tma_pipeline` needs to know."""
+
+    element: str = ""
+    streaming: bool = True
+    cluster: ClassVar[int] = 1
+    transposed: ClassVar[bool] = True
+    left_transposed: ClassVar[bool] = True
+
+    @property
+    def box_bytes(self) -> int:
+        return 128 * self.block_k
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.gathered + self.dense) * self.block_k
+
+    @property
+    def ring_bytes(self) -> int:
+        """The results, and the notes on the stages."""
+        return 2 * self.gathered * self.dense + 1024
+
+
+def weight_gradient(
+    device: Device, load: Load, gemm: WeightGemm, element: str
+) -> PersistentWeightTile | None:
+    """Return None where there are too few tiles to fill the GPU."""
+    tile = PersistentWeightTile(128, 256, 32, stages=6, element=element)
+    return tile if tile.count(gemm) >= device.sm_count // 4 else None
 
 
 def projections(
@@ -45,7 +80,8 @@ def projections(
     programs = min(program_count(load, tile, up), program_count(load, tile, down))
     if programs < device.sm_count // (2 if reading else 5):
         return None
-    return _persistent_up(tile, load, up), tile
+    first, second = (replace(tile, paired=tile.paired and not g.transposed) for g in (up, down))
+    return _persistent_up(first, load, up), second
 
 
 def _persistent_up(tile: Persistent, load: Load, up: Gemm) -> Persistent:

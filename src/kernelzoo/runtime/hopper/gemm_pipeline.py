@@ -39,13 +39,30 @@ def release(pipeline, next_stage, wanted):
 
 
 @jit
-def mma(acc, stage, phase, pipeline, STEPS: gl.constexpr, WARPGROUP: gl.constexpr):
-    """Issue a tile's K steps, with weights of [columns, K], and leave the last one running."""
+def k_first(weights, TRANSPOSED: gl.constexpr):
+    """Weights are [columns, K] unless TRANSPOSED."""
+    if TRANSPOSED:
+        return weights
+    else:
+        return weights.permute((1, 0))
+
+
+@jit
+def mma(
+    acc,
+    stage,
+    phase,
+    pipeline,
+    STEPS: gl.constexpr,
+    WARPGROUP: gl.constexpr,
+    TRANSPOSED: gl.constexpr = False,
+):
+    """Issue a tile's K steps, and leave the last one running."""
     x_buffers, weight_buffers, full, _ = pipeline
     for step in range(STEPS):
         mbarrier.wait(full.index(stage), phase)
-        x, weight = x_buffers.index(2 * stage + WARPGROUP), weight_buffers.index(stage)
-        weight = weight.permute((1, 0))
+        x = x_buffers.index(2 * stage + WARPGROUP)
+        weight = k_first(weight_buffers.index(stage), TRANSPOSED)
         running = hopper.warpgroup_mma(x, weight, acc, use_acc=step > 0, is_async=True)
         acc = hopper.warpgroup_mma_wait(1, [running])
         release(pipeline, stage, step > 0)

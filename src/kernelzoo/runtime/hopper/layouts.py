@@ -10,8 +10,8 @@ def accumulator_layout(columns, bits):
 
 
 @constexpr_function
-def row_layout(columns, bits):
-    """Give each thread 16 bytes of a row."""
-    vector = 128 // bits
+def row_layout(columns, bits, each=16):
+    """Give `each` thread so many bytes of a row."""
+    vector = 8 * each // bits
     lanes = columns // vector
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])

@@ -15,7 +15,7 @@ from ..tma import Describe, TmaLaunch, matrix
 
 TILE_ROWS = 128
 _BOX = 64
-_ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 class PipelineLaunch(TmaLaunch, ClusterLaunch):
@@ -138,7 +138,7 @@ def gemm_launch(
     """`operands` are examples of each term's x, and then of each term's weights."""
     x, width = operands[0], operands[-1].shape[tile.transposed]
     tile = replace(
-        tile, element=_ELEMENTS[x.dtype], width=width, sources=len(sources), results=len(results)
+        tile, element=ELEMENTS[x.dtype], width=width, sources=len(sources), results=len(results)
     )
     tile = replace(tile, later_ks=tuple(own.shape[-1] for own in operands[1 : tile.terms]))
     matrices = [

@@ -141,6 +141,38 @@ def write(buffer, values):
     gl.inline_asm_elementwise(PTX, _constraints(PART, True), operands, gl.float16, False, PART // 2)
 
 
+@constexpr_function
+def _transposing_ptx() -> str:
+    """A lane names 16 bytes of the line that one column of the values becomes."""
+    moves = ""
+    for block in range(4):
+        registers = ", ".join(f"${16 + 4 * block + i}" for i in range(4))
+        moves += f"""
+        stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [start + {2048 * block}], {{{registers}}};"""
+    return f"""{{
+    .reg .b32 thread, line, unit, other, start;
+    mov.u32 thread, %tid.x;
+    bfe.u32 other, thread, 4, 1;
+    bfi.b32 line, other, thread, 3, 29;
+    bfe.u32 unit, thread, 3, 1;
+    bfe.u32 other, thread, 5, 2;
+    bfi.b32 unit, other, unit, 1, 2;
+    and.b32 other, thread, 7;
+    xor.b32 unit, unit, other;
+    mad.lo.u32 start, line, 128, $32;
+    mad.lo.u32 start, unit, 16, start;
+    {moves}
+    }}"""
+
+
+@jit
+def write_transposed(buffer, values):
+    """As `write`, for 64 columns."""
+    operands = values.to(gl.float16, bitcast=True), buffer
+    RULES: gl.constexpr = _constraints(64, True)
+    gl.inline_asm_elementwise(_transposing_ptx(), RULES, operands, gl.float16, False, 32)
+
+
 @jit
 def read(buffer, like):
     PART: gl.constexpr = like.shape[1]

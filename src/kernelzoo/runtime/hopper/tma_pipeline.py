@@ -33,7 +33,8 @@ def _barrier(pipeline, stage, EMPTIED: gl.constexpr, TILE: gl.constexpr):
 
 
 @jit
-def new_pipeline(TILE: gl.constexpr):
+def new_pipeline(TILE: gl.constexpr, ARRIVALS: gl.constexpr = 1):
+    """A stage is full after so many of the producer's ARRIVALS."""
     return run_ptx(
         """{
         .reg .pred wanted;
@@ -48,13 +49,14 @@ def new_pipeline(TILE: gl.constexpr):
         setp.lt.u32 wanted, thread, $2;
         mad.lo.u32 barriers, thread, 16, $1;
         add.u32 barriers, barriers, $0;
-        @wanted mbarrier.init.shared::cta.b64 [barriers], 1;
+        @wanted mbarrier.init.shared::cta.b64 [barriers], $4;
         @wanted mbarrier.init.shared::cta.b64 [barriers + 8], $3;
         fence.mbarrier_init.release.cluster;
         }""",
         TILE.stages * TILE.stage_bytes,
         TILE.stages,
         _READING_WARPS * TILE.cluster,
+        ARRIVALS,
     )
 
 
@@ -85,12 +87,12 @@ def wait_barrier(barrier, phase):
 
 
 @constexpr_function
-def with_descriptor(kernel: str, place: int, instruction: str) -> str:
-    """A matrix's descriptor takes five of a kernel's parameters."""
+def with_descriptor(kernel: str, place: int, instruction: str, rank: int = 2) -> str:
+    """A descriptor takes one of a kernel's parameters, and two more for each of its axes."""
     return f"""{{
     .reg .b64 matrix;
     .reg .b16 both;
-    cvta.param.u64 matrix, {kernel}_param_{5 * place};
+    cvta.param.u64 matrix, {kernel}_param_{(1 + 2 * rank) * place};
     mov.b16 both, 3;
     {instruction};
     }}"""
@@ -111,11 +113,22 @@ def prefetch_descriptors(KERNEL: gl.constexpr, COUNT: gl.constexpr):
 
 
 @jit
-def acquire(pipeline, position, TILE: gl.constexpr):
-    """For one thread. Wait for a stage to be empty, and return its address and its full barrier."""
+def wait_until_empty(pipeline, position, TILE: gl.constexpr):
+    """Return the stage's address and its full barrier."""
     stage, phase = position
     wait_barrier(_barrier(pipeline, stage, True, TILE), phase ^ 1)  # A new barrier is past phase 1.
-    full, address = _barrier(pipeline, stage, False, TILE), pipeline + stage * TILE.stage_bytes
+    return pipeline + stage * TILE.stage_bytes, _barrier(pipeline, stage, False, TILE)
+
+
+@jit
+def wait_until_full(pipeline, position, TILE: gl.constexpr):
+    wait_barrier(_barrier(pipeline, position[0], False, TILE), position[1])
+
+
+@jit
+def acquire(pipeline, position, TILE: gl.constexpr):
+    """For one thread. `wait_until_empty`, and expect TMA to fill the whole stage."""
+    address, full = wait_until_empty(pipeline, position, TILE)
     run_ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, TILE.stage_bytes)
     return address, full
 
@@ -166,8 +179,10 @@ def _arrival(cluster: int) -> str:
 
 
 @constexpr_function
-def _wgmma_ptx(count: int, each: int, element: str, left_transposed: bool, transposed: bool) -> str:
-    """One K step, for `count` accumulators of `each` columns.
+def _wgmma_ptx(
+    count: int, each: int, element: str, left_transposed: bool, transposed: bool, mmas: int
+) -> str:
+    """One K step of so many `mmas`, for `count` accumulators of `each` columns.
 
     Its three scalars follow the accumulators' operands, each as often as one has registers.
     """
@@ -190,7 +205,7 @@ def _wgmma_ptx(count: int, each: int, element: str, left_transposed: bool, trans
     setp.ne.b32 adding, ${columns + 2 * repeats}, 0;
     wgmma.fence.sync.aligned;
     {wgmma}, adding, {flags};
-    {3 * later}
+    {(mmas - 1) * later}
     wgmma.commit_group.sync.aligned;
     wgmma.wait_group.sync.aligned 1;
     }}"""
@@ -224,21 +239,32 @@ def new_accumulators(COLUMNS: gl.constexpr, EACH: gl.constexpr, BITS: gl.constex
 
 
 @jit
-def mma(acc, pipeline, position, first, end, TILE: gl.constexpr, WARPGROUP: gl.constexpr):
+def mma(
+    acc,
+    pipeline,
+    position,
+    first,
+    end,
+    TILE: gl.constexpr,
+    WARPGROUP: gl.constexpr,
+    MMAS: gl.constexpr = 4,
+):
     """Issue K steps `first` to `end`, and leave the last one running. Step 0 starts from zero.
 
     TILE also has the operands' `element` type, `left_transposed`, and `transposed` for the right.
+    If both are transposed, a step may have fewer MMAS, and its boxes as many fewer lines.
     """
     PTX: gl.constexpr = _wgmma_ptx(
-        len(acc), acc[0].shape[1], TILE.element, TILE.left_transposed, TILE.transposed
+        len(acc), acc[0].shape[1], TILE.element, TILE.left_transposed, TILE.transposed, MMAS
     )
+    BOX: gl.constexpr = BOX_BYTES * MMAS // 4 // 16
     # Bit 16 of a descriptor starts the distance between a transposed operand's boxes.
-    BOXES: gl.constexpr = (BOX_BYTES // 16 << 16) * TILE.transposed
+    BOXES: gl.constexpr = (BOX << 16) * TILE.transposed
     stage, phase = position
     for step in range(first, end):
-        wait_barrier(_barrier(pipeline, stage, False, TILE), phase)
+        wait_until_full(pipeline, (stage, phase), TILE)
         start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
-        left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES // 16 + BOXES)
+        left, right = start + WARPGROUP * BOX, start + (2 * BOX + BOXES)
         acc = _update(acc, PTX, (left, right, step))
         _release(pipeline, stage, step > 0, TILE)
         stage, phase = advance(stage, phase, TILE.stages)

@@ -1,0 +1,171 @@
+"""What the persistent kernels do with a tile's accumulators.
+
+An epilogue takes those of both halves of the weights, the kernel's `outputs`, and its `work`: the
+expert, the first row, the number of rows and the first column.
+"""
+
+from ...fp8.formulas import finite_abs, fp8_bits, quotient, scale_for
+from ...runtime.gluon import gl, jit
+from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, split_columns
+from ...runtime.hopper.layouts import row_layout
+from ...runtime.hopper.pairs import even_and_odd
+from ..formulas import SCALE_BLOCK
+from ..gating import gating_gradients, hidden_values
+from .producer import second_half
+
+TERM_COLUMNS = gl.constexpr(64)
+"""`differentiate` stores a term of a router weight's gradient for each so many columns."""
+
+
+@jit
+def _in_rows(values, EACH: gl.constexpr = 16):
+    """Each thread gets so many bytes of a row. With 8, that is its share of interleaved values."""
+    BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    return gl.convert_layout(values, row_layout(values.shape[1], BITS, EACH))
+
+
+@jit
+def _pointers(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
+    """Point to the work's rows of a matrix, and mask those that exist."""
+    LAYOUT: gl.constexpr = row_layout(COLUMNS, ptr.dtype.element_ty.primitive_bitwidth, EACH)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+    left = left // 16 * 16  # As it is already, but Triton must see that to widen the accesses.
+    corner = ptr + work[1].to(gl.int64) * STRIDE + left
+    return corner + row * STRIDE + column, (row < work[2]) & (column < WIDTH - left)
+
+
+@jit
+def _store(ptr, values, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
+    ROWS: gl.constexpr = values.shape[0]
+    pointers, mask = _pointers(ptr, ROWS, values.shape[1], work, left, WIDTH, STRIDE, EACH)
+    gl.store(pointers, _in_rows(values, EACH), mask)
+
+
+@jit
+def _load(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE):
+    """Where there are no values, the result holds anything."""
+    pointers, mask = _pointers(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE)
+    return gl.load(pointers, mask)
+
+
+@jit
+def _rounded(acc, bias_ptr, expert, left, DTYPE, GEMM):
+    """`left` counts the weights' rows."""
+    if bias_ptr is not None:
+        column = left + gl.arange(0, acc.shape[1], gl.SliceLayout(0, acc.type.layout))
+        biases = bias_ptr + expert.to(gl.int64) * GEMM.weight_count + column
+        acc += gl.load(biases, column < GEMM.weight_count, 0.0).to(gl.float32)[None, :]
+    return acc.to(DTYPE)
+
+
+@jit
+def _quantized(hidden, scale_ptr, work, GEMM: gl.constexpr):
+    """With blocks, a tile's columns are one group and its scales are written. Else one is read."""
+    _, first, count, left = work
+    hidden = hidden.to(gl.float32)
+    if GEMM.blocks:
+        scale = scale_for(gl.max(finite_abs(hidden), 1), INLINE=True)
+        row = gl.arange(0, WARPGROUP_ROWS, scale.type.layout)
+        group = (first + row).to(gl.int64) * (GEMM.width // SCALE_BLOCK) + left // SCALE_BLOCK
+        gl.store(scale_ptr + group, scale, row < count)
+        scale = scale[:, None]
+    else:
+        scale = gl.load(scale_ptr)
+    return fp8_bits(quotient(hidden, scale, True), True).to(gl.float8e4nv, bitcast=True)
+
+
+@jit
+def activate(acc, outputs, work, DTYPE, GEMM, TILE):
+    """Store the hidden values, and both projections if they are to be kept."""
+    projected_ptr, hidden_ptr, scale_ptr, bias_ptr = outputs
+    N: gl.constexpr = GEMM.width
+    starts = work[3], second_half(work[3], GEMM, TILE)
+    if GEMM.interleaved:
+        for half in gl.static_range(2):
+            both = _in_rows(_rounded(acc[half], bias_ptr, work[0], starts[half], DTYPE, GEMM))
+            if projected_ptr is not None:
+                _store(projected_ptr, both, work, starts[half], 2 * N, 2 * N)
+            gate, up = even_and_odd(both)
+            _store(hidden_ptr, hidden_values(gate, up, GEMM), work, starts[half] // 2, N, N, 8)
+    else:
+        gate = _rounded(acc[0], bias_ptr, work[0], starts[0], DTYPE, GEMM)
+        up = _rounded(acc[1], bias_ptr, work[0], starts[1], DTYPE, GEMM)
+        if projected_ptr is not None:
+            gate, up = _in_rows(gate), _in_rows(up)
+            _store(projected_ptr, gate, work, work[3], N, 2 * N)
+            _store(projected_ptr + N, up, work, work[3], N, 2 * N)
+        hidden = hidden_values(gate, up, GEMM)
+        if scale_ptr is not None:
+            hidden = _quantized(hidden, scale_ptr, work, GEMM)
+        _store(hidden_ptr, hidden, work, work[3], N, N)
+
+
+@jit
+def store_rows(acc, outputs, work, DTYPE, GEMM, TILE):
+    out_ptr, bias_ptr = outputs
+    starts = work[3], second_half(work[3], GEMM, TILE)
+    for half in gl.static_range(2):
+        values = _rounded(acc[half], bias_ptr, work[0], starts[half], DTYPE, GEMM)
+        _store(out_ptr, values, work, starts[half], GEMM.width, GEMM.width)
+
+
+@jit
+def _load_projected(ptr, ROWS, work, left, GEMM):
+    N: gl.constexpr = GEMM.width
+    if GEMM.interleaved:
+        return (_load(ptr, ROWS, 2 * TERM_COLUMNS, work, 2 * left, 2 * N, 2 * N),)
+    else:
+        gate = _load(ptr, ROWS, TERM_COLUMNS, work, left, N, 2 * N)
+        return gate, _load(ptr + N, ROWS, TERM_COLUMNS, work, left, N, 2 * N)
+
+
+@jit
+def _differentiate_part(grad, weight, projected, outputs, work, left, GEMM):
+    _, _, out_ptr, weighted_ptr, terms_ptr = outputs
+    N: gl.constexpr = GEMM.width
+    if GEMM.interleaved:
+        gate, up = even_and_odd(projected[0])
+        gate, up = _in_rows(gate, 8), _in_rows(up, 8)
+    else:
+        gate, up = projected
+    grad_gate, grad_up, weighted, terms = gating_gradients(grad, weight[:, None], gate, up, GEMM)
+    if GEMM.interleaved:
+        both = gl.join(grad_gate, grad_up).reshape(projected[0].shape)
+        _store(out_ptr, both, work, 2 * left, 2 * N, 2 * N)
+    else:
+        _store(out_ptr, grad_gate, work, left, N, 2 * N)
+        _store(out_ptr + N, grad_up, work, left, N, 2 * N)
+    if weighted_ptr is not None:
+        _store(weighted_ptr, weighted, work, left, N, N, 8 if GEMM.interleaved else 16)
+    if N % TERM_COLUMNS != 0:  # Past the end, the terms hold anything.
+        column = gl.arange(0, TERM_COLUMNS, gl.SliceLayout(0, terms.type.layout))
+        terms = gl.where(column[None, :] < N - left, terms, 0.0)
+    TERMS: gl.constexpr = (N + TERM_COLUMNS - 1) // TERM_COLUMNS
+    row = gl.arange(0, grad.shape[0], weight.type.layout)
+    corner = terms_ptr + work[1].to(gl.int64) * TERMS + left // TERM_COLUMNS
+    gl.store(corner + row * TERMS, gl.sum(terms, 1), (row < work[2]) & (left < N))
+
+
+@jit
+def differentiate(acc, outputs, work, DTYPE, GEMM, TILE):
+    """Store all of `gating_gradients`, in parts. Each part's inputs are loaded one part ahead."""
+    ROWS: gl.constexpr = acc[0].shape[0]
+    PARTS: gl.constexpr = acc[0].shape[1] // TERM_COLUMNS
+    EACH: gl.constexpr = 8 if GEMM.interleaved else 16
+    projected_ptr, row_weights_ptr = outputs[0], outputs[1]
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(TERM_COLUMNS, 16, EACH)))
+    weight = gl.load(row_weights_ptr + work[1] + row, row < work[2], 0.0)
+    projected = _load_projected(projected_ptr, ROWS, work, work[3], GEMM)
+    starts = work[3], second_half(work[3], GEMM, TILE)
+    grads, lefts = (), ()
+    for half in gl.static_range(2):
+        parts = split_columns(acc[half].to(DTYPE), PARTS)
+        for part in gl.static_range(PARTS):
+            grads += (_in_rows(parts[part], EACH),)
+            lefts += (starts[half] + part * TERM_COLUMNS,)
+    for part in gl.static_range(2 * PARTS):
+        current = projected
+        if part + 1 < 2 * PARTS:
+            projected = _load_projected(projected_ptr, ROWS, work, lefts[part + 1], GEMM)
+        _differentiate_part(grads[part], weight, current, outputs, work, lefts[part], GEMM)
