@@ -133,6 +133,25 @@ class Layer:
             flops_dtype=FP8 if fp8 else torch.bfloat16,
         )
 
+    def training_case(self, ours: Function) -> Case:
+        """With the gradients of x, both weights and the router weights."""
+
+        def inputs(draw: Draw) -> list[Tensor]:
+            *trained, ids = self.inputs(draw)
+            grad = draw.normal(self.tokens, self.hidden, dtype=torch.bfloat16)
+            return [*(tensor.requires_grad_() for tensor in trained), ids, grad]
+
+        forward = self.case(ours)
+        written = 2 * self.experts * 3 * self.hidden * self.intermediate
+        return replace(
+            forward,
+            inputs=inputs,
+            peers={**forward.peers, "sonic": partial(moe_peers.sonic, training=True)},
+            output_grads=1,
+            bytes_moved=2 * forward.bytes_moved + written,
+            flops=3 * forward.flops,
+        )
+
 
 class Qwen3MoE(KernelBenchmark):
     """`fused_moe` at the sizes of Qwen3-30B-A3B. Eager is a loop over the experts."""
@@ -153,6 +172,14 @@ class Qwen3MoEFP8(Qwen3MoE):
     routine = {"M": [64], "quantization": ["tensor", "block"]}
 
 
+class Qwen3MoEFP8Decoding(Qwen3MoE):
+    """In block FP8, between the sizes of `Qwen3MoEFP8`."""
+
+    params = [[8, 16, 32], *Qwen3MoEFP8.params[1:6], ["block"]]
+    headline = [[16], *params[1:]]
+    routine = {"M": []}
+
+
 class MixtralMoE(Qwen3MoE):
     """At the sizes of Mixtral 8x7B."""
 
@@ -165,6 +192,32 @@ class MixtralMoEFP8(Qwen3MoE):
     params = [*MixtralMoE.params[:5], *Qwen3MoEFP8.params[5:]]
     headline = [[64], *params[1:6], ["block"]]
     routine = {"M": [4096], "quantization": ["token"]}
+
+
+class MixtralMoEFP8Decoding(Qwen3MoEFP8Decoding):
+    params = [Qwen3MoEFP8Decoding.params[0], *MixtralMoEFP8.params[1:6], ["block"]]
+    headline = [[8], *params[1:]]
+
+
+class Qwen3MoETraining(KernelBenchmark):
+    """Forward and backward, in bf16."""
+
+    param_names = Qwen3MoE.param_names[:-1]
+    params = [[4096], *Qwen3MoE.params[1:-1]]
+    headline = [*params[:-1], ["uniform"]]
+    routine: ClassVar[dict[str, list[Any]]] = {"routing": ["uniform"]}
+    timeout = peers.TUNING_TIMEOUT
+
+    def case(self, *params: Any) -> Case:
+        ours = require("kernelzoo", "fused_moe")
+        require("torch", "ops.kernelzoo.fused_experts_backward")
+        return Layer(*params, quantization="none").training_case(ours)
+
+
+class MixtralMoETraining(Qwen3MoETraining):
+    params = [[4096], *MixtralMoE.params[1:-1]]
+    headline = [*params[:-1], ["uniform"]]
+    routine = {"routing": []}
 
 
 class WideMoE(Qwen3MoE):

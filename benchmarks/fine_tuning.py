@@ -14,6 +14,7 @@ from torch.profiler import record_function
 from kernelzoo_bench.case import Draw, Function, Outputs, require
 
 LLAMA, GEMMA_1B, GEMMA_4B = "llama-3.1-8b", "gemma-3-1b", "gemma-3-4b"
+QWEN3_MOE = "qwen3-30b-a3b"
 _LLAMA_CONFIG = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -50,10 +51,25 @@ _GEMMA_4B_CONFIG = {
     "num_key_value_heads": 4,
     "sliding_window": 1024,
 }
+_QWEN3_MOE_CONFIG = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+}
 _RANDOM_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     LLAMA: ("LlamaConfig", _LLAMA_CONFIG),
     GEMMA_1B: ("Gemma3TextConfig", _GEMMA_1B_CONFIG),
     GEMMA_4B: ("Gemma3TextConfig", _GEMMA_4B_CONFIG),
+    QWEN3_MOE: ("Qwen3MoeConfig", _QWEN3_MOE_CONFIG),
 }
 _LEARNING_RATE = 1e-5
 _PROBE_LEARNING_RATE = 1e-2  # Large enough that an update is many roundings of a bf16 weight.

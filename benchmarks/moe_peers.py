@@ -57,8 +57,8 @@ def liger() -> Function:
     return lambda x, w1, w2, weights, ids: moe(x, w1, w2, ids, weights)
 
 
-def sonic() -> Function:
-    """SonicMoE's top-k layer without its router, in inference mode, on gate and up rows as ours."""
+def sonic(training: bool = False) -> Function:
+    """SonicMoE's top-k layer without its router, on gate and up rows as ours."""
     sort, up, down, activations = (
         require("sonicmoe.functional", name)
         for name in (
@@ -75,7 +75,7 @@ def sonic() -> Function:
         counts, starts, *orders = map(ids.new_empty, (experts, experts + 1, slots, slots, slots))
         sort(ids, experts, counts, starts, *orders)
         routing = (top_k, *orders, None, False, swiglu)
-        hidden = up(x, w1.permute(1, 2, 0), None, starts, slots, *routing, True, True)
+        hidden = up(x, w1.permute(1, 2, 0), None, starts, slots, *routing, not training, True)
         result: Tensor = down(*hidden, w2.permute(1, 2, 0), None, weights, starts, tokens, *routing)
         return result
 

@@ -32,8 +32,9 @@ def step(
 ) -> Workload:
     if batch < 1 or sequence < 2:
         raise ValueError(f"batch is {batch} and sequence {sequence}; expected at least 1 and 2")
-    ours = _implementation(kernels)
     config = fine_tuning.configure(model, layers)
+    top_k = getattr(config, "num_experts_per_tok", 0)
+    ours = _implementation(kernels, has_experts=top_k > 0)
     outline = fine_tuning.from_config(config, torch.device("meta"))
     if not any(name.endswith("layers.0.self_attn.q_proj") for name, _ in outline.named_modules()):
         raise ValueError(f"model is a {type(outline).__name__}; expected one with Llama's layers")
@@ -42,7 +43,8 @@ def step(
     # For each token and query width: two GEMMs with half of the sequence, three times over.
     attention = sum(layer.self_attn.q_proj.out_features for layer in outline.base_model.layers)
     # Frozen weights take part in two GEMMs, and trained ones in three.
-    in_linears = sum(m.weight.numel() for m in linears) * (4 if lora else 6)
+    in_experts = sum(top_k * w[0].numel() for w in outline.parameters() if w.dim() == 3)
+    in_linears = (sum(m.weight.numel() for m in linears) + in_experts) * (4 if lora else 6)
     flops = batch * sequence * (in_linears + 6 * attention * sequence)
     rivals: dict[str, Callable[[], Implementation]] = {
         "liger": partial(llama_peers.liger, fused_head=True),
@@ -66,7 +68,7 @@ def step(
     )
 
 
-def _implementation(kernels: str) -> Implementation:
+def _implementation(kernels: str, has_experts: bool) -> Implementation:
     if kernels == "stock":
         return Implementation()
     if kernels == "liger":
@@ -78,6 +80,8 @@ def _implementation(kernels: str) -> Implementation:
             f"{', '.join(_PARTS + _MODES)} joined by '+'"
         )
     patch = partial(require("kernelzoo", "patch"), **{part: part in parts for part in _MODEL_PARTS})
+    if has_experts:
+        patch = partial(patch, experts="mlp" in parts)
     ours = Implementation(partial(_patched, patch))
     if "compile" in parts:
         ours = Implementation(partial(fine_tuning.compiled_layers, ours.kernels))

@@ -6,7 +6,14 @@ import torch
 import kernelzoo as kz
 from kernelzoo import moe
 
-from .moe_layers import QUANTIZATIONS, assert_right, layer, poison_free_memory
+from .moe_layers import (
+    QUANTIZATIONS,
+    assert_right,
+    assert_trains_right,
+    gpt_oss,
+    layer,
+    poison_free_memory,
+)
 from .promises import assert_same_bits
 
 PREPARE = [moe.Local(), moe.LocalBatched(8), moe.AllToAll(), moe.AllToAllBatched(max_tokens=8)]
@@ -63,6 +70,7 @@ def test_options(backend, kernel, activation):
         "chunk_size": 4,
     }
     assert_right(kernel(**arguments), arguments)
+    assert_trains_right(arguments, function=kernel)
     with pytest.raises(ValueError, match="global_num_experts is 5; expected 4"):
         kernel(**arguments | {"global_num_experts": 5})
     with pytest.raises(ValueError, match="a keyword is 'inplace'; expected one of 'activation'"):
@@ -92,11 +100,40 @@ def test_empty(backend, kernel, tokens, top_k, experts):
     assert not out.any()
 
 
-def test_asking_for_a_gradient_raises(backend, kernel):
-    arguments = layer(backend.draw(), 2)
-    arguments["w2"].requires_grad_()
-    with pytest.raises(NotImplementedError, match="forward only"):
-        kernel(**arguments).sum().backward()
+def test_every_local_pair_trains(backend, kernel, dtype):
+    """With more tokens than a batch holds, an expert named twice, and ids out of range."""
+    arguments = layer(backend.draw(), 11, dtype=dtype, routing="skewed")
+    ids = arguments["topk_ids"]
+    ids[:8], ids[8, 0], ids[9, 1] = 1, -1, 4
+    arguments["topk_weights"][8, 0] = torch.nan
+    assert_trains_right(arguments, function=kernel)
+
+
+def test_gating_options_are_run_or_refused(backend):
+    arguments = gpt_oss(layer(backend.draw(), 9))
+    for kernel in (FUSED, BATCHED):
+        assert_right(kernel(**arguments), arguments)
+        assert_trains_right(arguments, function=kernel)
+    for name in ("activation", "w1_bias", "w2_bias", "limit", "interleaved"):
+        with pytest.raises(ValueError, match=f"{name} .*is given, which GroupedMMExperts cannot"):
+            GROUPED(**layer(backend.draw()), **{name: arguments.get(name, True)})
+
+
+def test_asking_for_a_gradient_that_a_part_cannot_give_raises(backend):
+    class Mine(moe.Experts):
+        format = "standard"
+
+        def apply(self, activations, weights):
+            return activations.x * 2
+
+    for kernel, quantization, message in [
+        (moe.ModularKernel(moe.Local(), Mine()), "none", "Mine is forward only"),
+        (FUSED, "token", "forward only with FP8"),
+    ]:
+        arguments = layer(backend.draw(), 2, quantization=quantization)
+        arguments["hidden_states"].requires_grad_()
+        with pytest.raises(NotImplementedError, match=message):
+            kernel(**arguments).sum().backward()
 
 
 def test_runs_inside_a_compiled_function(backend):

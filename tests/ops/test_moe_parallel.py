@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from kernelzoo import moe
 from kernelzoo_bench.case import Draw
 from kernelzoo_bench.workers.ranks import RankError, run_ranks
 
-from .moe_layers import error, layer
+from .moe_layers import TRAINED, error, gpt_oss, gradients, layer
 
 EXPERTS = 7
 TOKENS = {1: [13], 2: [13, 4], 4: [3, 0, 13, 1]}
@@ -53,7 +54,7 @@ def share(whole, held=None):
         places = [held.index(e) if e in held else -1 for e in range(EXPERTS)]
         own["expert_map"] = torch.tensor(places, device=whole["w1"].device)
     own |= {name: whole[name][own_rows()] for name in ("hidden_states", "topk_weights", "topk_ids")}
-    for name in whole.keys() & {"w1", "w2", "w1_scale", "w2_scale"}:
+    for name in whole.keys() & {"w1", "w2", "w1_scale", "w2_scale", "w1_bias", "w2_bias"}:
         own[name] = whole[name].float()[held].to(whole[name].dtype)
     return whole | own
 
@@ -116,6 +117,59 @@ def mistakes_reach_every_rank():
 def test_ranks_equal_one_rank(size):
     """One rank with a GPU uses NCCL."""
     run_ranks(size, every_pair)
+
+
+def assert_trains_as_one_rank(kernel, whole, held=None, names=TRAINED, **options):
+    found = gradients(partial(kernel, **options), share(whole, held), names)
+    expected = share(whole | gradients(partial(kz.fused_moe, **options), whole), held)
+    expected["out"] = expected["out"][own_rows()]
+    for name, tensor in found.items():
+        torch.testing.assert_close(tensor, expected[name], rtol=1e-5, atol=1e-5)
+    return found
+
+
+def train_every_pair():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for kernel in PAIRS:
+        whole = whole_layer()
+        assert_trains_as_one_rank(kernel, whole)
+        assert_trains_as_one_rank(kernel, whole, chunk_size=2 + rank)
+        assert_trains_as_one_rank(kernel, whole, sorted(range(rank, EXPERTS, size), reverse=True))
+        # Only the first rank receives tokens; and then only it has experts.
+        found = assert_trains_as_one_rank(kernel, whole | {"topk_ids": whole["topk_ids"] % 2})
+        assert found["w1"].any() == (rank == 0)
+        assert_trains_as_one_rank(kernel, whole, [] if rank else list(range(EXPERTS)))
+        for name in TRAINED[:4]:
+            assert_trains_as_one_rank(kernel, whole, names=[name])
+        single = whole_layer(top_k=1)
+        single["topk_weights"] *= 0.5
+        assert_trains_as_one_rank(kernel, single, apply_router_weight_on_input=True)
+    for kernel in PAIRS[::2]:
+        assert_trains_as_one_rank(kernel, gpt_oss(whole_layer()))
+    if size > 1:
+        ranks_differ_in_what_they_train()
+
+
+def ranks_differ_in_what_they_train():
+    kernel, whole, first = PAIRS[0], whole_layer(), dist.get_rank() == 0
+    own = share(whole)
+    x = own["hidden_states"].requires_grad_(first)
+    kernel(**own).backward(x.detach().flip(-1))
+    if first:
+        torch.testing.assert_close(
+            x.grad, gradients(kz.fused_moe, whole)["hidden_states"][own_rows()]
+        )
+    with torch.set_grad_enabled(first):
+        out = kernel(**own)
+    if first:
+        with pytest.raises(RuntimeError, match="rank 1 made this call under no_grad"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("size", TOKENS)
+@pytest.mark.thorough("1", "4")
+def test_ranks_train_as_one_rank(size):
+    run_ranks(size, train_every_pair)
 
 
 class Dying(moe.TritonExperts):

@@ -25,7 +25,7 @@ OPS = {
     "norm": {"rms_norm"},
     "mlp": {"gated_mlp", "gated_activation"},
     "rope": {"rope"},
-    "experts": {"fused_moe"},
+    "experts": {"fused_experts"},
 }
 CLASSES = models.model_classes()
 pytestmark = pytest.mark.filterwarnings("ignore:kernelzoo.patch skipped")

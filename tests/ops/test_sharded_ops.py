@@ -13,7 +13,7 @@ import kernelzoo as kz
 from kernelzoo_bench.case import Draw
 
 from . import fp8_blocks
-from .moe_layers import layer
+from .moe_layers import layer, with_biases
 from .ranks import COUNTS, DEVICE, check_on_ranks
 
 WHOLE = Replicate()
@@ -172,6 +172,14 @@ def fp8_and_experts(mesh):
     for split in (("w1", "w2"), ("hidden_states", "topk_ids")):
         sharded = {name: spread(named[name], mesh, Shard(0)) for name in split}
         torch.testing.assert_close(whole(kz.fused_moe(**named | sharded)), kz.fused_moe(**named))
+    named = with_biases(named)
+    ids, rows = named.pop("topk_ids"), Shard(0)
+
+    def experts(x, w1, w2, weights, w1_bias, w2_bias):
+        return kz.fused_moe(x, w1, w2, weights, ids, w1_bias=w1_bias, w2_bias=w2_bias)
+
+    for placements in ([None, rows, rows, None, rows, None], [rows, WHOLE, None, rows, None, None]):
+        assert_alike(experts, [*named.values()], placements, mesh)
 
 
 def adamw(mesh):

@@ -1,31 +1,42 @@
 """`fused_moe` as the `forward` of transformers' experts modules."""
 
 import importlib
+import math
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..mlp.activations import SWIGLUOAI_ALPHA
+from ..moe.arguments import SWIGLUOAI_LIMIT
 from ..moe.ops import fused_moe
 from ..runtime import checks
 from ..runtime.op_routes import records_gradient
 from ..runtime.sharding import is_dtensor
 from .forwards import positional, stock_class
-from .mlps import activation_of, gate_and_up
-from .probing import Mismatch, recipe_of, replica
+from .mlps import FORMULAS, gate_and_up
+from .probing import Mismatch, agree, observe, recipe_of, replica
 from .wrappers import bound_forward_cell
 
 NAME = "kernelzoo"
 # What `fused_moe` computes, in the terms of transformers' `use_experts_implementation`.
 _TRAITS = {
     "has_gate": True,
-    "is_concatenated": True,
-    "has_bias": False,
     "has_post_expert_norm": False,
 }
 _WEIGHTS = ("gate_up_proj", "down_proj")
+_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+
+
+class Recipe(NamedTuple):
+    """Keywords of `fused_moe`."""
+
+    activation: str
+    limit: float | None
+    interleaved: bool
 
 
 def register_experts() -> str:
@@ -38,13 +49,13 @@ def register_experts() -> str:
 def _registered_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    activation = recipe_of(self, _recognise_registered)
-    return _fused(self, activation, hidden_states, top_k_index, top_k_weights)
+    recipe = recipe_of(self, _recognise_registered)
+    return _fused(self, recipe, hidden_states, top_k_index, top_k_weights)
 
 
-def _recognise_registered(experts: Any) -> str:
+def _recognise_registered(experts: Any) -> Recipe:
     try:
-        return _activation(experts)
+        return _recipe(experts)
     except Mismatch as reason:
         raise Mismatch(f"{reason}, or another experts_implementation than {NAME!r}") from reason
 
@@ -55,49 +66,90 @@ def is_candidate(module: Module) -> bool:
     )
 
 
-def recognise(experts: Any) -> str:
-    """Return the activation."""
+def recognise(experts: Any) -> Recipe:
     if "experts_interface" not in stock_class(experts).forward.__code__.co_freevars:
         raise Mismatch("its forward does not go through transformers' interface for experts")
     if getattr(experts, "_is_expert_parallel", False) or bound_forward_cell(experts):
         raise Mismatch("it is split over ranks")
-    return _activation(experts)
+    return _recipe(experts)
 
 
-def _activation(experts: Any) -> str:
+def _recipe(experts: Any) -> Recipe:
     for trait, wanted in _TRAITS.items():
         if getattr(experts, trait, wanted) != wanted:
             raise Mismatch(f"its {trait} is {not wanted}; expected {wanted}")
     weights = {name: weight.dtype for name, weight in experts.named_parameters()}
-    if weights.keys() != set(_WEIGHTS) or not set(weights.values()) <= set(checks.FLOATS):
+    names = _WEIGHTS + _BIASES * experts.has_bias
+    if weights.keys() != set(names) or not set(weights.values()) <= set(checks.FLOATS):
         found = ", ".join(f"{name} in {dtype}" for name, dtype in weights.items())
-        raise Mismatch(f"it has {found}; expected {' and '.join(_WEIGHTS)}, not quantised")
+        raise Mismatch(f"it has {found}; expected {' and '.join(names)}, not quantised")
+    inputs = gate_and_up(16)
+    for interleaved in (False, True):
+        theirs = [partial(_their_gating, experts, mode, interleaved) for mode in (True, False)]
+        seen = [observe(function, *inputs) for function in theirs]
+        for limit, activation in product(_limits(experts), (*FORMULAS, "swigluoai")):
+            ours = observe(partial(_gating, activation, limit), *inputs)
+            if all(agree(found, ours) for found in seen):
+                return Recipe(activation, limit, interleaved)
+    raise Mismatch("it computes something other than SwiGLU or GEGLU, or gpt-oss's SwiGLU")
 
-    def theirs(training: bool, gate: Tensor, up: Tensor) -> Any:
-        return replica(experts, training, {})._apply_gate(torch.cat([gate, up], -1))
 
-    functions = [partial(theirs, training) for training in (True, False)]
-    return activation_of(functions, lambda act, gate, up: act(gate) * up, gate_and_up(16))
+def _limits(experts: Module) -> list[float | None]:
+    """The values at which it might clamp."""
+    settings = [pair for module in experts.modules() for pair in vars(module).items()]
+    named = [value for name, value in settings if "limit" in name]
+    return [None, *[float(v) for v in named if isinstance(v, int | float) and 0 <= v < math.inf]]
+
+
+def _their_gating(experts: Any, training: bool, interleaved: bool, *both: Tensor) -> Any:
+    projected = torch.stack(both, -1).flatten(-2) if interleaved else torch.cat(both, -1)
+    return replica(experts, training, {})._apply_gate(projected)
+
+
+def _gating(activation: str, limit: float | None, gate: Tensor, up: Tensor) -> Tensor:
+    if activation == "swigluoai" and limit is None:
+        limit = SWIGLUOAI_LIMIT
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "swigluoai":
+        return gate * (gate * SWIGLUOAI_ALPHA.value).sigmoid() * (up + 1)
+    return FORMULAS[activation](gate) * up
 
 
 def members(stock: Any) -> dict[str, Any]:
     return {"forward": positional(stock, _run)}
 
 
-def _run(experts: Any, activation: str, x: Tensor, index: Tensor, weights: Tensor) -> Any:
-    w1, w2 = experts.gate_up_proj, experts.down_proj
-    if records_gradient(x, weights, w1, w2) or is_dtensor(w1):
+def _run(experts: Any, recipe: Recipe, x: Tensor, index: Tensor, weights: Tensor) -> Any:
+    if is_dtensor(experts.gate_up_proj):
         return stock_class(experts).forward(experts, x, index, weights)
-    return _fused(experts, activation, x, index, weights)
+    return _fused(experts, recipe, x, index, weights)
 
 
-def _fused(experts: Any, activation: str, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+def _fused(experts: Any, recipe: Recipe, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     w1, w2 = experts.gate_up_proj, experts.down_proj
+    dtype, device = w1.dtype, x.device.type
+    # On the few tokens of inference, casting all experts for autocast costs more than the call.
+    if dtype == torch.float32 and records_gradient(x, weights, w1, w2) and not x.is_meta:
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else dtype
+        w1, w2 = w1.to(dtype), w2.to(dtype)
     if experts.is_transposed:
         w1, w2 = w1.mT, w2.mT
-    # Under autocast the weights stay as they are, since casting all experts costs more than a call.
-    return fused_moe(x.to(w1.dtype), w1, w2, weights, index, activation=activation).to(x.dtype)
+    biases = [getattr(experts, name).to(dtype) if experts.has_bias else None for name in _BIASES]
+    out = fused_moe(
+        x.to(dtype),
+        w1,
+        w2,
+        weights,
+        index,
+        activation=recipe.activation,
+        w1_bias=biases[0],
+        w2_bias=biases[1],
+        limit=recipe.limit,
+        interleaved=recipe.interleaved,
+    )
+    return out.to(x.dtype)
 
 
-def limit(experts: Module) -> str:
-    return "it runs its own forward when gradients are recorded, since fused_moe has no backward"
+def limit(experts: Module) -> None:
+    return None

@@ -26,7 +26,7 @@ from .wrappers import (
     plain_parameters,
 )
 
-_FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
+FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": silu,
     "gelu_tanh": partial(gelu, approximate="tanh"),
     "gelu": gelu,
@@ -110,7 +110,7 @@ def activation_of(
 ) -> str:
     """Return the activation with which `formula(activation, *inputs)` equals all of `theirs`."""
     seen = [observe(function, *inputs) for function in theirs]
-    for name, activation in _FORMULAS.items():
+    for name, activation in FORMULAS.items():
         ours = observe(partial(formula, activation), *inputs)
         if all(agree(found, ours) for found in seen):
             return name

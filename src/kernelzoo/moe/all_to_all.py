@@ -2,6 +2,7 @@
 
 A token goes once to each rank that has any of its experts, and that rank's weighted sum comes back.
 The sizes of those messages depend on the routing, so these parts wait for the device.
+Gradients take the same ways in the other direction.
 """
 
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.op_routes import records_gradient
 from ..runtime.sizes import ceil_div
-from . import routes
+from . import movement
 from .collectives import Ranks
 from .formats import Batches, Tokens, Weights
 from .local import batch
@@ -28,6 +30,8 @@ _SHARED = (
     "the length of expert_map",
     "max_tokens",
 )
+_OWN = 6
+"""A rank also tells its rounds, its experts, and four things about gradients."""
 _REFUSED = -1
 
 
@@ -40,20 +44,22 @@ class AllToAll(PrepareFinalize):
 
     group: Any = None
     format: ClassVar[Format] = "standard"
+    differentiable: ClassVar[bool] = True
 
     def schedule(self, tokens: Tokens, weights: Weights, chunk: int) -> Schedule:
         return _agree(Ranks.of(self.group, tokens.x.device), tokens, weights, chunk, 0)
 
     def refuse(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            Ranks.of(self.group, None).gather(torch.full((2 + len(_SHARED),), _REFUSED), "sizes")
+            Ranks.of(self.group, None).gather(torch.full((_OWN + len(_SHARED),), _REFUSED), "sizes")
 
     def prepare(self, tokens: Tokens, schedule: Schedule) -> tuple[Tokens | Batches, Any]:
         return _dispatch(Ranks.of(self.group, tokens.x.device), tokens, schedule)
 
     def finalize(self, results: Tensor, receipt: Any) -> Tensor:
-        ranks, sent, received, positions = receipt
-        return routes.combined(ranks.exchange(results, received, sent, "results"), positions, None)
+        ranks, sent, received, positions, schedule = receipt
+        rows = _send(ranks, schedule, results, received, sent, "results", schedule.recorded[2])
+        return movement.combined(rows, positions, None)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class AllToAllBatched(AllToAll):
 
     def finalize(self, results: Tensor, receipt: Any) -> Tensor:
         slots, journey = receipt
-        return super().finalize(routes.combined(results, *slots), journey)
+        return super().finalize(movement.combined(results, *slots), journey)
 
 
 def _agree(ranks: Ranks, tokens: Tokens, weights: Weights, chunk: int, max_tokens: int) -> Schedule:
@@ -93,8 +99,11 @@ def _agree(ranks: Ranks, tokens: Tokens, weights: Weights, chunk: int, max_token
         -1 if expert_map is None else len(expert_map),
         max_tokens,
     )
-    own = torch.tensor([max(1, ceil_div(len(tokens.x), chunk)), experts, *shared])
-    rounds, counts, *columns = ranks.gather(own, "sizes").T.tolist()
+    recorded = [records_gradient(t) for t in (tokens.x, tokens.topk_weights)]
+    recorded += [records_gradient(*tokens, *weights), torch.is_grad_enabled()]
+    own = torch.tensor([max(1, ceil_div(len(tokens.x), chunk)), experts, *recorded, *shared])
+    columns = ranks.gather(own, "sizes").T.tolist()
+    (rounds, counts, *wanted, enabled), columns = columns[:_OWN], columns[_OWN:]
     if _REFUSED in rounds:
         raise RuntimeError(f"rank {rounds.index(_REFUSED)} refused its arguments; see its error")
     for name, values in zip(_SHARED, columns, strict=True):
@@ -112,7 +121,32 @@ def _agree(ranks: Ranks, tokens: Tokens, weights: Weights, chunk: int, max_token
         owners = torch.cat([holders, holders.amax(0, keepdim=True) == 0]).argmax(0)
     # The last entry is for ids that are out of range.
     owners = torch.nn.functional.pad(owners, (0, 1), value=ranks.size).to(tokens.x.device)
-    return Schedule(chunk, max(rounds), experts, len(expert_map), expert_map, owners)
+    gradients = tuple(map(any, wanted)), None if all(enabled) else enabled.index(0)
+    return Schedule(chunk, max(rounds), experts, len(expert_map), expert_map, owners, *gradients)
+
+
+def _send(
+    ranks: Ranks,
+    schedule: Schedule,
+    rows: Tensor,
+    sent: list[int],
+    received: list[int],
+    what: str,
+    recorded: bool,
+) -> Tensor:
+    """If any rank has `recorded` the exchange, all must, or that one would wait for the others."""
+
+    def back(grad: Tensor) -> Tensor:
+        if schedule.absent is not None:
+            raise RuntimeError(
+                f"rank {schedule.absent} made this call under no_grad, so it cannot join the "
+                "backward pass; expected all ranks to record gradients"
+            )
+        return ranks.exchange(grad, received, sent, f"gradients of {what}")
+
+    if recorded and not rows.requires_grad:
+        rows = rows.detach().requires_grad_()
+    return movement.moved(rows, lambda rows: ranks.exchange(rows, sent, received, what), back)
 
 
 def _dispatch(ranks: Ranks, tokens: Tokens, schedule: Schedule) -> tuple[Tokens, Any]:
@@ -123,21 +157,21 @@ def _dispatch(ranks: Ranks, tokens: Tokens, schedule: Schedule) -> tuple[Tokens,
     counts = ranks.gather(wanted.sum(1), "token counts").tolist()
     sent, received = counts[ranks.own], [row[ranks.own] for row in counts]
     target, token = wanted.nonzero(as_tuple=True)
+    positions = torch.full_like(wanted.T, -1, memory_format=torch.contiguous_format)
+    positions[token, target] = torch.arange(len(token), device=token.device)
 
-    def send(rows: Tensor, what: str) -> Tensor:
-        return ranks.exchange(rows, sent, received, what)
+    def send(rows: Tensor, what: str, recorded: bool = False) -> Tensor:
+        return _send(ranks, schedule, rows, sent, received, what, recorded)
 
     x, scale, weights = tokens.x, tokens.scale, tokens.topk_weights
     if scale is None:
-        x = send(x[token], "tokens")
+        x = send(movement.copied(x, positions, lambda x: x[token]), "tokens", schedule.recorded[0])
     else:
         x = send(x.view(torch.uint8)[token], "tokens").view(x.dtype)
         # A whole tensor's scale differs from rank to rank, so it travels with each token.
         scale = send((scale if scale.dim() else scale.expand(len(ids), 1))[token], "scales")
     if weights is not None:
-        weights = send(weights[token].float(), "router weights")
+        weights = send(weights[token].float(), "router weights", schedule.recorded[1])
     ids = send(torch.where(owner[token] == target[:, None], ids[token], -1), "expert ids")
-    positions = torch.full_like(wanted.T, -1, memory_format=torch.contiguous_format)
-    positions[token, target] = torch.arange(len(token), device=token.device)
     arrived = Tokens(x, scale, weights, ids, schedule.expert_map, tokens.dtype)
-    return arrived, (ranks, sent, received, positions)
+    return arrived, (ranks, sent, received, positions, schedule)

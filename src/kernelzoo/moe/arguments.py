@@ -16,7 +16,7 @@ from ..runtime.sizes import ceil_div
 from .formats import GROUP, Tokens, Weights
 
 ACTIVATIONS = (*activation_ops.ACTIVATIONS, "swigluoai")
-_SWIGLUOAI_LIMIT = 7.0
+SWIGLUOAI_LIMIT = 7.0
 _DEFAULT_CHUNK = 32768
 # Kernels count a chunk's slots in int32.
 _MOST_SLOTS = 1 << 30
@@ -211,7 +211,7 @@ def weights_of(call: Call, options: Options) -> Weights:
     biases = [bias if bias is None else bias.contiguous() for bias in (call.w1_bias, call.w2_bias)]
     activation, limit, interleaved = options.activation, options.limit, options.interleaved
     if activation == "swigluoai":
-        limit, interleaved = _SWIGLUOAI_LIMIT if limit is None else limit, interleaved is not False
+        limit, interleaved = SWIGLUOAI_LIMIT if limit is None else limit, interleaved is not False
     gating = None if limit is None else float(limit), bool(interleaved)
     return Weights(call.w1, call.w2, *scales, activation, scaling, biases[0], biases[1], *gating)
 

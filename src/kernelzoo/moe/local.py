@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.sizes import ceil_div
-from . import routes
+from . import movement
 from .formats import Batches, Tokens, Weights
 from .parts import PrepareFinalize, Schedule
 
@@ -18,6 +18,7 @@ class Local(PrepareFinalize):
     """Hands the tokens on as they are."""
 
     format = "standard"
+    differentiable = True
 
     def schedule(self, tokens: Tokens, weights: Weights, chunk: int) -> Schedule:
         return _schedule(tokens, weights, chunk)
@@ -35,6 +36,7 @@ class LocalBatched(PrepareFinalize):
 
     max_tokens: int = 256
     format = "batched"
+    differentiable = True
 
     def __post_init__(self) -> None:
         checks.count("max_tokens", self.max_tokens)
@@ -46,7 +48,7 @@ class LocalBatched(PrepareFinalize):
         return batch(tokens, schedule.local_experts, self.max_tokens)
 
     def finalize(self, results: Tensor, receipt: Any) -> Tensor:
-        return routes.combined(results, *receipt)
+        return movement.combined(results, *receipt)
 
 
 def _schedule(tokens: Tokens, weights: Weights, chunk: int) -> Schedule:
@@ -63,7 +65,7 @@ def batch(tokens: Tokens, experts: int, capacity: int) -> tuple[Batches, Any]:
     chosen = ids.new_zeros((len(ids), experts + 1)).scatter_(1, ids, 1)
     positions = ids * capacity + (chosen.cumsum(0) - chosen).gather(1, ids)
     routed = ids < experts
-    targets = torch.where(routed, positions, spare)
+    targets, positions = (torch.where(routed, positions, none) for none in (spare, -1))
 
     def spread(rows: Tensor) -> Tensor:
         plain = rows.view(torch.uint8) if rows.element_size() == 1 else rows
@@ -76,5 +78,6 @@ def batch(tokens: Tokens, experts: int, capacity: int) -> tuple[Batches, Any]:
     )
     counts = chosen.sum(0, dtype=torch.int32)[:experts]
     slots, known = ids.numel(), tokens.shared_by(experts)
-    batches = Batches(spread(tokens.x), scale, counts, slots, ceil_div(slots, known), tokens.dtype)
-    return batches, (torch.where(routed, positions, -1), tokens.topk_weights)
+    x = movement.copied(tokens.x, positions, spread)
+    batches = Batches(x, scale, counts, slots, ceil_div(slots, known), tokens.dtype)
+    return batches, (positions, tokens.topk_weights)

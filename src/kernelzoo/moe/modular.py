@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..fp8.arguments import FP8
 from ..runtime import checks
 from ..runtime.op_routes import records_gradient
 from . import arguments, routes
 from .arguments import Call, Options
-from .gradients import refuse_gradients
+from .formats import Weights
+from .gradients import FP8_REFUSAL, refuse_gradients
 from .parts import Experts, PrepareFinalize
 
 
@@ -52,9 +54,34 @@ class ModularKernel:
         call = Call(hidden_states, w1, w2, topk_weights, topk_ids, **optional)
         # As a decorator, `disable` would slow `import kernelzoo`.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        with torch.no_grad():
+        refusal = self._refusal(call)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not refusal):
             out: Tensor = run(call, keywords)
-        return refuse_gradients(out, call) if records_gradient(*call) else out
+        return refuse_gradients(out, call, refusal) if refusal and records_gradient(*call) else out
+
+    def _refusal(self, call: Call) -> str | None:
+        """Say why there can be no backward pass."""
+        if getattr(call.w1, "dtype", None) == FP8:
+            return FP8_REFUSAL
+        for part in (self.prepare_finalize, self.experts):
+            if not part.differentiable:
+                return (
+                    f"{type(part).__name__} is forward only, and a gradient was asked for. If "
+                    "autograd can follow it, set its `differentiable` to True"
+                )
+        return None
+
+    def _check_gating(self, weights: Weights) -> None:
+        given = [
+            name for name in ("w1_bias", "w2_bias", "limit") if getattr(weights, name) is not None
+        ]
+        given += ["interleaved"] * weights.interleaved
+        if given and not self.experts.any_gating:
+            what = "activation 'swigluoai'" if weights.activation == "swigluoai" else given[0]
+            raise ValueError(
+                f"{what} is given, which {type(self.experts).__name__} cannot run; expected "
+                "TritonExperts or BatchedTritonExperts with it"
+            )
 
     def _run(self, call: Call, keywords: dict[str, Any]) -> Tensor:
         part = self.prepare_finalize
@@ -65,6 +92,7 @@ class ModularKernel:
             arguments.check(call, options)
             arguments.check_device(call)
             weights = arguments.weights_of(call, options)
+            self._check_gating(weights)
             self.experts.check(weights)
         except Exception:
             part.refuse()

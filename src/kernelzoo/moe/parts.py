@@ -24,12 +24,18 @@ class Schedule:
     expert_map: Tensor | None = None
     owners: Tensor | None = None
     """With several ranks, the one that runs each global expert."""
+    recorded: tuple[bool, ...] = (False, False, False)
+    """Whether any rank wants a gradient through the tokens, the router weights and the results."""
+    absent: int | None = None
+    """A rank that records no gradients, and so would not join a backward pass."""
 
 
 class PrepareFinalize(ABC):
     """Takes quantised tokens to their experts, and brings the weighted sums back."""
 
     format: ClassVar[Format]
+    differentiable: ClassVar[bool] = False
+    """Whether autograd can follow it. If not, it runs under `no_grad`, and `backward` raises."""
 
     @abstractmethod
     def schedule(self, tokens: Tokens, weights: Weights, chunk: int) -> Schedule:
@@ -51,6 +57,10 @@ class Experts(ABC):
     """Runs one rank's experts."""
 
     format: ClassVar[Format]
+    differentiable: ClassVar[bool] = False
+    """As for `PrepareFinalize`."""
+    any_gating: ClassVar[bool] = False
+    """Whether it takes biases, a limit, interleaved rows and "swigluoai". Else they are refused."""
 
     def check(self, weights: Weights) -> None:  # noqa: B027 (most take any)
         """Raise `ValueError` or `TypeError` for weights that this part cannot run."""

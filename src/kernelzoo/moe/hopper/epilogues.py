@@ -8,7 +8,8 @@ from ...fp8.formulas import finite_abs, fp8_bits, quotient, scale_for
 from ...runtime.gluon import gl, jit
 from ...runtime.hopper.gemm_pipeline import WARPGROUP_ROWS, split_columns
 from ...runtime.hopper.layouts import row_layout
-from ...runtime.hopper.pairs import even_and_odd
+from ...runtime.hopper.pairs import even_and_odd, halves, paired
+from ...runtime.pdl import scheduling_barrier
 from ..formulas import SCALE_BLOCK
 from ..gating import gating_gradients, hidden_values
 from .producer import second_half
@@ -40,13 +41,6 @@ def _store(ptr, values, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
     ROWS: gl.constexpr = values.shape[0]
     pointers, mask = _pointers(ptr, ROWS, values.shape[1], work, left, WIDTH, STRIDE, EACH)
     gl.store(pointers, _in_rows(values, EACH), mask)
-
-
-@jit
-def _load(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE):
-    """Where there are no values, the result holds anything."""
-    pointers, mask = _pointers(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE)
-    return gl.load(pointers, mask)
 
 
 @jit
@@ -112,44 +106,50 @@ def store_rows(acc, outputs, work, DTYPE, GEMM, TILE):
 
 @jit
 def _load_projected(ptr, ROWS, work, left, GEMM):
+    """Return pairs of values, in int32. Where there are none, it holds anything."""
     N: gl.constexpr = GEMM.width
     if GEMM.interleaved:
-        return (_load(ptr, ROWS, 2 * TERM_COLUMNS, work, 2 * left, 2 * N, 2 * N),)
+        pointers, mask = _pointers(ptr, ROWS, 2 * TERM_COLUMNS, work, 2 * left, 2 * N, 2 * N)
+        return (paired(gl.load(pointers, mask)),)
     else:
-        gate = _load(ptr, ROWS, TERM_COLUMNS, work, left, N, 2 * N)
-        return gate, _load(ptr + N, ROWS, TERM_COLUMNS, work, left, N, 2 * N)
+        pointers, mask = _pointers(ptr, ROWS, TERM_COLUMNS, work, left, N, 2 * N)
+        return paired(gl.load(pointers, mask)), paired(gl.load(pointers + N, mask))
 
 
 @jit
-def _differentiate_part(grad, weight, projected, outputs, work, left, GEMM):
+def _differentiate_part(grad, weight, projected, outputs, work, left, DTYPE, GEMM):
     _, _, out_ptr, weighted_ptr, terms_ptr = outputs
     N: gl.constexpr = GEMM.width
+    EACH: gl.constexpr = 8 if GEMM.interleaved else 16
     if GEMM.interleaved:
-        gate, up = even_and_odd(projected[0])
-        gate, up = _in_rows(gate, 8), _in_rows(up, 8)
+        gate, up = even_and_odd(halves(projected[0], DTYPE))
     else:
-        gate, up = projected
+        gate, up = halves(projected[0], DTYPE), halves(projected[1], DTYPE)
+    grad, gate, up = _in_rows(halves(grad, DTYPE), EACH), _in_rows(gate, EACH), _in_rows(up, EACH)
     grad_gate, grad_up, weighted, terms = gating_gradients(grad, weight[:, None], gate, up, GEMM)
     if GEMM.interleaved:
-        both = gl.join(grad_gate, grad_up).reshape(projected[0].shape)
+        both = gl.join(grad_gate, grad_up).reshape((grad.shape[0], 2 * TERM_COLUMNS))
         _store(out_ptr, both, work, 2 * left, 2 * N, 2 * N)
     else:
         _store(out_ptr, grad_gate, work, left, N, 2 * N)
         _store(out_ptr + N, grad_up, work, left, N, 2 * N)
     if weighted_ptr is not None:
-        _store(weighted_ptr, weighted, work, left, N, N, 8 if GEMM.interleaved else 16)
+        _store(weighted_ptr, weighted, work, left, N, N, EACH)
     if N % TERM_COLUMNS != 0:  # Past the end, the terms hold anything.
         column = gl.arange(0, TERM_COLUMNS, gl.SliceLayout(0, terms.type.layout))
         terms = gl.where(column[None, :] < N - left, terms, 0.0)
     TERMS: gl.constexpr = (N + TERM_COLUMNS - 1) // TERM_COLUMNS
     row = gl.arange(0, grad.shape[0], weight.type.layout)
     corner = terms_ptr + work[1].to(gl.int64) * TERMS + left // TERM_COLUMNS
-    gl.store(corner + row * TERMS, gl.sum(terms, 1), (row < work[2]) & (left < N))
+    gl.store(corner + row * TERMS, gl.sum(terms, 1), row < work[2])
 
 
 @jit
 def differentiate(acc, outputs, work, DTYPE, GEMM, TILE):
-    """Store all of `gating_gradients`, in parts. Each part's inputs are loaded one part ahead."""
+    """Store all of `gating_gradients`, in parts. Each part's inputs are loaded one part ahead.
+
+    The parts rotate through the same registers, since the code is too long to unroll.
+    """
     ROWS: gl.constexpr = acc[0].shape[0]
     PARTS: gl.constexpr = acc[0].shape[1] // TERM_COLUMNS
     EACH: gl.constexpr = 8 if GEMM.interleaved else 16
@@ -157,15 +157,16 @@ def differentiate(acc, outputs, work, DTYPE, GEMM, TILE):
     row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(TERM_COLUMNS, 16, EACH)))
     weight = gl.load(row_weights_ptr + work[1] + row, row < work[2], 0.0)
     projected = _load_projected(projected_ptr, ROWS, work, work[3], GEMM)
-    starts = work[3], second_half(work[3], GEMM, TILE)
-    grads, lefts = (), ()
+    grads = ()
     for half in gl.static_range(2):
         parts = split_columns(acc[half].to(DTYPE), PARTS)
-        for part in gl.static_range(PARTS):
-            grads += (_in_rows(parts[part], EACH),)
-            lefts += (starts[half] + part * TERM_COLUMNS,)
-    for part in gl.static_range(2 * PARTS):
-        current = projected
-        if part + 1 < 2 * PARTS:
-            projected = _load_projected(projected_ptr, ROWS, work, lefts[part + 1], GEMM)
-        _differentiate_part(grads[part], weight, current, outputs, work, lefts[part], GEMM)
+        for i in gl.static_range(PARTS):
+            grads += (paired(_in_rows(parts[i], EACH)),)
+    STEP: gl.constexpr = TILE.weight_rows // (2 * PARTS)
+    end = gl.minimum(work[3] + TILE.weight_rows, GEMM.width)
+    for left in range(work[3], end, STEP):
+        rest = work[0], work[1], gl.where(left + STEP < end, work[2], 0)
+        later = _load_projected(projected_ptr, ROWS, rest, left + STEP, GEMM)
+        scheduling_barrier()
+        _differentiate_part(grads[0], weight, projected, outputs, work, left, DTYPE, GEMM)
+        grads, projected = grads[1:] + grads[-1:], later

@@ -19,6 +19,15 @@ def packed(acc, DTYPE: gl.constexpr):
 
 
 @jit
+def paired(values):
+    """As `packed`, for values that have 16 bits already."""
+    even, odd = even_and_odd(values.to(gl.int16, bitcast=True))
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, True, 1
+    )
+
+
+@jit
 def widened(pairs, DTYPE: gl.constexpr):
     """Return the values of packed pairs in fp32."""
     # ptxas would move a plain `mov` of the two halves up to where they were packed. Hence the swap.
