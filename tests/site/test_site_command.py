@@ -11,11 +11,13 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from kernelzoo_bench.cli.main import main
+from kernelzoo_bench.schema.traces import Kernel, Trace
 from kernelzoo_bench.site.links import commit_url
 from kernelzoo_bench.store.git import Repository
 from kernelzoo_bench.store.results import MOST_BYTES
+from validation import histories
 
-from ..made_up import outside_data
+from ..made_up import kernel, outside_data
 from .sites import Site, made_up, slower_from
 
 ROOT = Path(__file__).parents[2]
@@ -81,6 +83,17 @@ def test_the_committed_site_is_small_and_ours():
         for f in files
         if f.stat().st_size
     )
+
+
+@pytest.mark.parametrize("count", [9, 10])
+def test_many_short_kernels_of_other_libraries_share_a_row(tmp_path, monkeypatch, count):
+    kernels = [Kernel("big_gemm", 1, 1e-3), kernel("our_short_one", 1e-6)]
+    kernels += [Kernel(f"tiny_{n}", 2, 1e-6) for n in range(count)]
+    monkeypatch.setattr(histories, "_trace", lambda case, factor: Trace(case, kernels=kernels))
+    text = Site(made_up(tmp_path, 2).measure(range(2)).root).text("ops/bench_norm.Norm.html")
+    assert "big_gemm" in text
+    assert "our_short_one" in text
+    assert ("tiny_3" in text, "10 others, each under 1% 20 10" in text) == (count < 10, count == 10)
 
 
 def test_the_same_results_give_the_same_bytes(project):

@@ -21,6 +21,8 @@ from . import names
 from .ops import Op, Row, ops_of
 from .summaries import Summary, newest_measurements, summarise
 
+_LEAST_SHARE = 0.01
+_FOLDED_FROM = 10
 _RECENT_COMMITS = 10
 _RECENT_RUNS = 30
 
@@ -173,7 +175,7 @@ class View:
     def traces(self) -> dict[str, tuple[Result, list[Kernel]]]:
         """Each case's newest."""
         return {
-            name: (result, trace.kernels)
+            name: (result, _folded(trace.kernels))
             for result in self.track.results.results
             for name, trace in result.journal.traces.items()
             if trace.kernels
@@ -199,6 +201,17 @@ class View:
 
     def measured(self, *ops: Op) -> list[Measurement]:
         return [self.measurements[n] for op in ops for n in op.rows if n in self.measurements]
+
+
+def _folded(kernels: list[Kernel]) -> list[Kernel]:
+    """A training step has dozens of short kernels of other libraries. They share a last row."""
+    least = _LEAST_SHARE * sum(kernel.seconds or 0 for kernel in kernels)
+    short = [k for k in kernels if not k.binary and k.seconds is not None and k.seconds < least]
+    if len(short) < _FOLDED_FROM:
+        return kernels
+    launches, seconds = sum(k.launches for k in short), sum(k.seconds or 0 for k in short)
+    rest = Kernel(f"{len(short)} others, each under {_LEAST_SHARE:.0%}", launches, seconds)
+    return [*(kernel for kernel in kernels if kernel not in short), rest]
 
 
 def views_of(tracks: list[Track], source: Source) -> list[View]:
