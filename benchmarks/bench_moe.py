@@ -211,7 +211,8 @@ class Qwen3MoETraining(KernelBenchmark):
     def case(self, *params: Any) -> Case:
         ours = require("kernelzoo", "fused_moe")
         require("torch", "ops.kernelzoo.fused_experts_backward")
-        return Layer(*params, quantization="none").training_case(ours)
+        params += ("none",)
+        return Layer(*params).training_case(ours)
 
 
 class MixtralMoETraining(Qwen3MoETraining):

@@ -48,6 +48,8 @@ def _sizes() -> Iterator[tuple[str, Sequence[Param]]]:
         yield "bench_loss.LinearCrossEntropy", (tokens, _WIDTHS[0], classes, _BF16)
     for tokens, layer, quantization in product(_TOKENS, _EXPERTS, ("none", "token")):
         yield "bench_moe.WideMoE", (tokens, *layer, "uniform", quantization)
+    for tokens, layer in product(_TOKENS, _EXPERTS):
+        yield "bench_moe.Qwen3MoETraining", (tokens, *layer, "uniform")
     for tokens in _TOKENS:
         yield "bench_rope.RopeTraining", (tokens, 8, 128, _BF16)
 

@@ -61,9 +61,11 @@ class Target:
 def _contested(measurement: Measurement) -> Measurement:
     if not derive.peers(measurement):
         raise KeyError("no peer ran")
-    is_step = measurement.case.suite.endswith(("FullLlamaStep", "LoraLlamaStep"))
+    is_step = measurement.case.suite.endswith(("FullLlamaStep", "LoraLlamaStep", "MoEStep"))
     if is_step and "compile_liger" not in measurement.timings:
         raise KeyError("the fastest peer that we know of did not run")
+    if measurement.case.suite.endswith("MoETraining") and "sonic" not in measurement.timings:
+        raise KeyError("SonicMoE did not run")
     return measurement
 
 
@@ -115,6 +117,7 @@ _LONG_STEP = "The same, 4,096 tokens", r"FullLlamaStep\(.*, 4096, 'all'"
 _SHORT_LORA = "The step with LoRA, 512 tokens", r"LoraLlamaStep\(.*, 0\.0, 512, 'all'"
 _LONG_LORA = "The same, 2,048 tokens", r"LoraLlamaStep\(.*, 0\.0, 2048, 'all'"
 _LOGPROBS = "`linear_logprobs`, 2,048 and 8,192 rows", r"LinearLogprobs\("
+_MOE_TRAINING = "`fused_moe` forward + backward, Qwen3, M = 4,096", r"Qwen3MoETraining\(.*'uniform'"
 _MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
 
 TARGETS = [
@@ -169,4 +172,7 @@ TARGETS = [
         Target(f"Those in FP8, by {kind}", rf"\w+MoEFP8\(.*'{kind}'", 1.5, _BF16, 6, mean=True)
         for kind in ("tensor", "token", "block")
     ),
+    Target(*_MOE_TRAINING, 1.1, _LEAD),
+    Target(*_MOE_TRAINING, 1, _MEMORY),
+    Target("Qwen3-30B-A3B step, 8 layers, 4,096 tokens", r"Qwen3MoEStep\(", 1.2, _LEAD),
 ]

@@ -112,7 +112,8 @@ def _gating(activation: str, limit: float | None, gate: Tensor, up: Tensor) -> T
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation == "swigluoai":
-        return gate * (gate * SWIGLUOAI_ALPHA.value).sigmoid() * (up + 1)
+        alpha: float = SWIGLUOAI_ALPHA.value
+        return gate * (gate * alpha).sigmoid() * (up + 1)
     return FORMULAS[activation](gate) * up
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .activations import SWIGLUOAI_ALPHA
 
-_ALPHA = SWIGLUOAI_ALPHA.value
+_ALPHA: float = SWIGLUOAI_ALPHA.value
 _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
 

@@ -80,8 +80,8 @@ def bind(
             del rows
         if for_router:
             grad_router = torch.empty_like(tokens.topk_weights)
-            inputs = weights.w2_bias, grad, tokens.topk_ids, tokens.expert_map
-            add_terms(row_terms, routing.positions, grad_router, *inputs)
+            for_bias = weights.w2_bias, grad, tokens.topk_ids, tokens.expert_map
+            add_terms(row_terms, routing.positions, grad_router, *for_bias)
         if for_w2:
             w2_gradient(weighted, grad_w2 := new_w2(), grad, routing.tokens, routing.bounds)
         del weighted, row_terms
@@ -130,7 +130,7 @@ def _weight_gradient(
     device: Device, load: Load, gemm: WeightGemm, rows: int, gathered: Tensor
 ) -> Callable[..., None]:
     own = specialized(device, __package__)
-    bound: Callable[..., None] = own and own.weight_gradient(device, load, gemm, rows, gathered)
+    bound: Callable[..., None] | None = own and own.weight_gradient(device, gemm, rows, gathered)
     if bound:
         return bound
     tile, kernel = tiles.weight_gradient(load), backward_kernels.moe_weight_gradient

@@ -10,7 +10,24 @@ from ..mlp.activations import widen
 from ..runtime.pdl import gdc_wait
 from .formulas import local_experts, rows_of_expert
 from .gating import gating_gradients
-from .kernels import gemm, inside, look_up, projected_pointers, store
+from .kernels import gemm, inside, look_up, store, store_projected
+
+
+@triton.jit
+def _load(ptr, row, exists, column, WIDTH: tl.constexpr):
+    pointers = ptr + row.to(tl.int64)[None, :] * WIDTH + column[:, None]
+    return tl.load(pointers, exists[None, :] & (column < WIDTH)[:, None], 0.0)
+
+
+@triton.jit
+def _load_projected(ptr, row, exists, left, COLUMNS: tl.constexpr, GEMM: tl.constexpr):
+    """Return what `store_projected` stored."""
+    if GEMM.interleaved:
+        both = _load(ptr, row, exists, 2 * left + tl.arange(0, 2 * COLUMNS), 2 * GEMM.width)
+        return both.reshape((COLUMNS, 2, row.shape[0])).permute((0, 2, 1)).split()
+    else:
+        gate = _load(ptr, 2 * row, exists, left + tl.arange(0, COLUMNS), GEMM.width)
+        return gate, _load(ptr, 2 * row + 1, exists, left + tl.arange(0, COLUMNS), GEMM.width)
 
 
 @triton.jit
@@ -33,18 +50,16 @@ def moe_hidden_gradient(
     gdc_wait(PDL)
     wanted, expert, across, row, exists = look_up(table_ptr, ACROSS, TILE)
     if wanted:
-        column = across * TILE.weight_rows + tl.arange(0, TILE.weight_rows)
+        left = across * TILE.weight_rows
+        column = left + tl.arange(0, TILE.weight_rows)
         token, operands = tl.load(tokens_ptr + row, exists, 0), (grad_ptr, None, weight_ptr, None)
         grad = gemm(operands, expert, inside(column, GEMM), token, exists, GEMM, TILE)
         mask = exists[None, :] & (column < GEMM.width)[:, None]
-        gates, ups = projected_pointers(projected_ptr, row, column, GEMM)
-        gate, up = tl.load(gates, mask, 0.0), tl.load(ups, mask, 0.0)
+        gate, up = _load_projected(projected_ptr, row, exists, left, column.shape[0], GEMM)
         weight = tl.load(row_weights_ptr + row, exists, 0.0)[None, :]
         grad_gate, grad_up, weighted, terms = gating_gradients(grad, weight, gate, up, GEMM)
         tl.debug_barrier()  # The gradients may take the place of what other threads still read.
-        gates, ups = projected_pointers(grad_projected_ptr, row, column, GEMM)
-        tl.store(gates, grad_gate, mask)
-        tl.store(ups, grad_up, mask)
+        store_projected(grad_projected_ptr, grad_gate, grad_up, row, exists, left, GEMM)
         if weighted_ptr is not None:
             store(weighted_ptr, weighted, row, exists, column, GEMM.width)
         total = tl.sum(tl.where(mask, terms, 0.0), 0)
@@ -71,7 +86,7 @@ def moe_weight_gradient(
     j = (tile // DOWN * TILE.dense + tl.arange(0, TILE.dense))[None, :]
     gdc_wait(PDL)
     first, end = rows_of_expert(bounds_ptr, expert, True)
-    acc = tl.zeros((TILE.gathered, TILE.dense), tl.float64 if EXACT else tl.float32)
+    acc = tl.zeros((i.shape[0], j.shape[1]), tl.float64 if EXACT else tl.float32)
     for start in tl.range(first, end, TILE.block_k, num_stages=TILE.stages):
         row = start + tl.arange(0, TILE.block_k)
         token, exists = tl.load(tokens_ptr + row, row < end, 0).to(tl.int64), row < end

@@ -118,19 +118,21 @@ def _with_bias(acc, bias_ptr, expert, weight_row, GEMM: tl.constexpr):
 
 
 @triton.jit
-def projected_pointers(ptr, row, column, GEMM: tl.constexpr):
-    """Point to [columns, rows] of the gate and of the up values. A row is ordered as w1's rows."""
-    rows = ptr + row.to(tl.int64)[None, :] * (2 * GEMM.width)
-    if GEMM.interleaved:
-        return rows + 2 * column[:, None], rows + 2 * column[:, None] + 1
-    else:
-        return rows + column[:, None], rows + column[:, None] + GEMM.width
-
-
-@triton.jit
 def store(ptr, values, row, exists, column, WIDTH: tl.constexpr):
     pointers = ptr + row.to(tl.int64)[None, :] * WIDTH + column[:, None]
     tl.store(pointers, values, exists[None, :] & (column < WIDTH)[:, None])
+
+
+@triton.jit
+def store_projected(ptr, gate, up, row, exists, left, GEMM: tl.constexpr):
+    """Store [columns, rows] of both, from the `left` one. A row is in the order of w1's rows."""
+    COLUMNS: tl.constexpr = gate.shape[0]
+    if GEMM.interleaved:
+        both = tl.join(gate, up).permute((0, 2, 1)).reshape((2 * COLUMNS, row.shape[0]))
+        store(ptr, both, row, exists, 2 * left + tl.arange(0, 2 * COLUMNS), 2 * GEMM.width)
+    else:  # Gate and up values are like two rows of half the width.
+        store(ptr, gate, 2 * row, exists, left + tl.arange(0, COLUMNS), GEMM.width)
+        store(ptr, up, 2 * row + 1, exists, left + tl.arange(0, COLUMNS), GEMM.width)
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -185,12 +187,9 @@ def moe_up(
         acc = _with_bias(acc, bias_ptr, expert, weight_row, GEMM).to(hidden_ptr.dtype.element_ty)
         acc = acc.reshape((COLUMNS // RUN, 2, RUN, row.shape[0])).permute((0, 2, 3, 1))
         gate, up = acc.reshape((COLUMNS, row.shape[0], 2)).split()
-        columns = left + tl.arange(0, COLUMNS)
         if projected_ptr is not None:
-            gates, ups = projected_pointers(projected_ptr, row, columns, GEMM)
-            mask = exists[None, :] & (columns < GEMM.width)[:, None]
-            tl.store(gates, gate, mask)
-            tl.store(ups, up, mask)
+            store_projected(projected_ptr, gate, up, row, exists, left, GEMM)
+        columns = left + tl.arange(0, COLUMNS)
         store(hidden_ptr, hidden_values(gate, up, GEMM), row, exists, columns, GEMM.width)
 
 

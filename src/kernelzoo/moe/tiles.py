@@ -43,12 +43,19 @@ def _streamed(device: Device, load: Load, gemm: Gemm) -> Streamed:
         tile = Streamed(min(rows, 32), 32, 32, stages=3, warps=8)
     elif rows <= 32:
         tile = Streamed(rows, 64, 256 // load.item_bytes, stages=4)
+        # An FP8 step waits for its MMA, so it pays to have more weights in each. With a short K a
+        # program is mostly start-up, which only the other programs on its SM can hide.
+        wide = Streamed(rows, 128, 128 if gemm.k <= 1024 else 256, stages=3)
+        if (load.item_bytes, rows) == (1, 16) and program_count(load, wide, gemm) > device.sm_count:
+            tile = wide
     elif load.item_bytes == 1:  # FP8 has two accumulators for each result.
         tile = Streamed(64, 128, 128, stages=4, warps=4 if device.capability >= 90 else 8)
     elif rows <= 256:
         tile = Streamed(64, 128, 64, stages=4)
     else:
         tile = Streamed(128, 128, 64, stages=3, warps=8)
+    if gemm.backward and tile.rows >= 64:  # Its epilogue holds several values for each result.
+        tile = replace(tile, weight_rows=64, warps=8)
     if program_count(load, tile, gemm) <= device.sm_count and tile.weight_rows >= 64:
         # With one program on an SM, only its own stages cover DRAM's latency.
         block_k = (256 if tile.rows <= 64 else 128) // load.item_bytes

@@ -26,10 +26,17 @@ def _in_rows(values, EACH: gl.constexpr = 16):
 
 
 @jit
+def _indices(COUNT: gl.constexpr, LAYOUT: gl.constexpr):
+    """Opaque, or the offsets made from them would hold registers throughout the main loop."""
+    indices = (gl.arange(0, COUNT, LAYOUT),)
+    return gl.inline_asm_elementwise("mov.u32 $0, $1;", "=r,r", indices, gl.int32, False, 1)
+
+
+@jit
 def _pointers(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
     """Point to the work's rows of a matrix, and mask those that exist."""
     LAYOUT: gl.constexpr = row_layout(COLUMNS, ptr.dtype.element_ty.primitive_bitwidth, EACH)
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    row = _indices(ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
     left = left // 16 * 16  # As it is already, but Triton must see that to widen the accesses.
     corner = ptr + work[1].to(gl.int64) * STRIDE + left
@@ -139,7 +146,8 @@ def _differentiate_part(grad, weight, projected, outputs, work, left, DTYPE, GEM
         column = gl.arange(0, TERM_COLUMNS, gl.SliceLayout(0, terms.type.layout))
         terms = gl.where(column[None, :] < N - left, terms, 0.0)
     TERMS: gl.constexpr = (N + TERM_COLUMNS - 1) // TERM_COLUMNS
-    row = gl.arange(0, grad.shape[0], weight.type.layout)
+    LAYOUT: gl.constexpr = weight.type.layout
+    row = _indices(grad.shape[0], LAYOUT)
     corner = terms_ptr + work[1].to(gl.int64) * TERMS + left // TERM_COLUMNS
     gl.store(corner + row * TERMS, gl.sum(terms, 1), row < work[2])
 
@@ -154,14 +162,13 @@ def differentiate(acc, outputs, work, DTYPE, GEMM, TILE):
     PARTS: gl.constexpr = acc[0].shape[1] // TERM_COLUMNS
     EACH: gl.constexpr = 8 if GEMM.interleaved else 16
     projected_ptr, row_weights_ptr = outputs[0], outputs[1]
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, row_layout(TERM_COLUMNS, 16, EACH)))
+    row = _indices(ROWS, gl.SliceLayout(1, row_layout(TERM_COLUMNS, 16, EACH)))
     weight = gl.load(row_weights_ptr + work[1] + row, row < work[2], 0.0)
     projected = _load_projected(projected_ptr, ROWS, work, work[3], GEMM)
-    grads = ()
-    for half in gl.static_range(2):
-        parts = split_columns(acc[half].to(DTYPE), PARTS)
-        for i in gl.static_range(PARTS):
-            grads += (paired(_in_rows(parts[i], EACH)),)
+    parts = split_columns(acc[0].to(DTYPE), PARTS) + split_columns(acc[1].to(DTYPE), PARTS)
+    grads = (paired(_in_rows(parts[0], EACH)),)
+    for i in gl.static_range(1, 2 * PARTS):
+        grads += (paired(_in_rows(parts[i], EACH)),)
     STEP: gl.constexpr = TILE.weight_rows // (2 * PARTS)
     end = gl.minimum(work[3] + TILE.weight_rows, GEMM.width)
     for left in range(work[3], end, STEP):

@@ -7,7 +7,8 @@ and two `consumer` warp groups.
 These are at most 1.5% faster: both projections in one launch; the weighted sum inside the down
 projection; a static schedule; narrower tiles; TMA for rows that need no gather; prefetching the
 down weights; L2 eviction priorities; discarding rows once they are summed. So is serving half of
-the weights from L2, which bounds what cluster multicast could gain.
+the weights from L2, which bounds what cluster multicast could gain. Prefetching the inputs of
+the backward epilogue into L2 is slower.
 """
 
 from ...runtime.gluon import barrier, gl, hopper, jit, reshaped
@@ -21,7 +22,7 @@ from .producer import find_work, load_weights, produce
 
 @jit
 def _project(
-    matrix, scales, inputs, outputs, table_ptr, epilogue: gl.constexpr, DTYPE, GEMM, TILE, PDL
+    matrix, scales, x_ptr, outputs, table_ptr, epilogue: gl.constexpr, DTYPE, GEMM, TILE, PDL
 ):
     desc, weight_ptr = matrix
     BLOCK_K: gl.constexpr = desc.block_shape[0 if GEMM.transposed else 1]
@@ -97,7 +98,21 @@ def _project(
                     1,
                 ),
             ),
-            (produce, (weights, pipeline, spares, scheduler, inputs, table_ptr, AHEAD, GEMM, TILE)),
+            (
+                produce,
+                (
+                    weights,
+                    pipeline,
+                    spares,
+                    scheduler,
+                    x_ptr,
+                    scales[2],
+                    table_ptr,
+                    AHEAD,
+                    GEMM,
+                    TILE,
+                ),
+            ),
         ],
         [4, 4],
         [(504 - PRODUCER_REGISTERS) // 2, PRODUCER_REGISTERS],
@@ -123,10 +138,9 @@ def moe_up_persistent(
     PDL: gl.constexpr,
 ):
     """Gather, both projections and the activation. Given `hidden_scale_ptr`, it quantises too."""
-    scales, inputs = (x_scale_ptr, weight_scale_ptr, tokens_ptr), (x_ptr, tokens_ptr, None)
-    matrix = weight_desc, weight_ptr
+    matrix, scales = (weight_desc, weight_ptr), (x_scale_ptr, weight_scale_ptr, tokens_ptr)
     outputs = projected_ptr, hidden_ptr, hidden_scale_ptr, bias_ptr
-    _project(matrix, scales, inputs, outputs, table_ptr, activate, DTYPE, GEMM, TILE, PDL)
+    _project(matrix, scales, x_ptr, outputs, table_ptr, activate, DTYPE, GEMM, TILE, PDL)
 
 
 @jit(do_not_specialize_on_alignment=["weight_scale_ptr", "hidden_scale_ptr"])
@@ -145,8 +159,8 @@ def moe_down_persistent(
 ):
     DTYPE: gl.constexpr = out_ptr.dtype.element_ty
     scales, outputs = (hidden_scale_ptr, weight_scale_ptr, None), (out_ptr, bias_ptr)
-    matrix, inputs = (weight_desc, weight_ptr), (hidden_ptr, None, None)
-    _project(matrix, scales, inputs, outputs, table_ptr, store_rows, DTYPE, GEMM, TILE, PDL)
+    matrix = weight_desc, weight_ptr
+    _project(matrix, scales, hidden_ptr, outputs, table_ptr, store_rows, DTYPE, GEMM, TILE, PDL)
 
 
 @jit
@@ -167,6 +181,6 @@ def moe_hidden_gradient_persistent(
 ):
     """Gather the result's gradient, multiply it by w2, and store all of `gating_gradients`."""
     DTYPE: gl.constexpr = grad_ptr.dtype.element_ty
-    matrix, inputs = (weight_desc, weight_ptr), (grad_ptr, tokens_ptr, projected_ptr)
+    matrix, scales = (weight_desc, weight_ptr), (None, None, tokens_ptr)
     outputs = projected_ptr, row_weights_ptr, grad_projected_ptr, weighted_ptr, terms_ptr
-    _project(matrix, (), inputs, outputs, table_ptr, differentiate, DTYPE, GEMM, TILE, PDL)
+    _project(matrix, scales, grad_ptr, outputs, table_ptr, differentiate, DTYPE, GEMM, TILE, PDL)

@@ -109,13 +109,13 @@ def _bind(
 
 
 def weight_gradient(
-    device: Device, load: Load, gemm: WeightGemm, rows: int, gathered: Tensor
+    device: Device, gemm: WeightGemm, rows: int, gathered: Tensor
 ) -> Callable[..., None] | None:
     """Return None where the plain kernel is to run."""
     dtype, sizes = gathered.dtype, (gemm.gathered, gemm.gathered_stride, gemm.dense)
     if dtype not in ELEMENTS or gathered.data_ptr() % 16 or any(size % 8 for size in sizes):
         return None
-    if (tile := tiles.weight_gradient(device, load, gemm, ELEMENTS[dtype])) is None:
+    if (tile := tiles.weight_gradient(device, gemm, ELEMENTS[dtype])) is None:
         return None
     height, width = (gemm.dense, gemm.gathered) if gemm.transposed else (gemm.gathered, gemm.dense)
     steps = (gemm.dense, gemm.dense, 1)

@@ -95,24 +95,6 @@ def _prefetch(weight_ptr, work, GEMM, TILE):
 
 
 @jit
-def _prefetch_projected(projected_ptr, work, GEMM, TILE):
-    """Ask L2 for the gate and up values that the tile's epilogue will load."""
-    _, first, count, left = work
-    LINES: gl.constexpr = TILE.weight_rows // 64
-    thread = gl.arange(0, 128, ONE_EACH)
-    column = gl.minimum(left + thread % LINES * 64, GEMM.width - 1)
-    for top in range(0, count, 128 // LINES):
-        row = first + gl.minimum(top + thread // LINES, count - 1)
-        rows = projected_ptr + row.to(gl.int64) * (2 * GEMM.width)
-        if GEMM.interleaved:
-            prefetch_lines(rows + 2 * column)
-            prefetch_lines(rows + gl.minimum(2 * column + 64, 2 * GEMM.width - 1))
-        else:
-            prefetch_lines(rows + column)
-            prefetch_lines(rows + column + GEMM.width)
-
-
-@jit
 def x_rows(tokens_ptr, first, count, ROWS: gl.constexpr, LAYOUT: gl.constexpr):
     """Return where in x these rows are, and which exist."""
     index = gl.arange(0, ROWS, LAYOUT)
@@ -134,9 +116,8 @@ def _load_x(buffer, x_ptr, rows, step, GEMM: gl.constexpr, LAYOUT: gl.constexpr)
 
 
 @jit
-def produce(weights, pipeline, spares, scheduler, inputs, table_ptr, AHEAD, GEMM, TILE):
+def produce(weights, pipeline, spares, scheduler, x_ptr, tokens_ptr, table_ptr, AHEAD, GEMM, TILE):
     """The first AHEAD steps' weights are on their way already."""
-    x_ptr, tokens_ptr, projected_ptr = inputs
     x_buffers, _, full, empty = pipeline
     BLOCK_K: gl.constexpr = x_buffers.shape[2]
     LAYOUT: gl.constexpr = row_layout(BLOCK_K, x_buffers.dtype.primitive_bitwidth)
@@ -167,9 +148,6 @@ def produce(weights, pipeline, spares, scheduler, inputs, table_ptr, AHEAD, GEMM
                     _load_x(spares.index(stage), x_ptr, more, step, GEMM, LAYOUT)
             async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
             stage, phase = advance(stage, phase, TILE.stages)
-            if GEMM.backward and TILE.lead > 0:
-                if step == max(0, GEMM.k // BLOCK_K - TILE.lead):
-                    _prefetch_projected(projected_ptr, work, GEMM, TILE)
         tile_id = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
         work = find_work(table_ptr, tile_id, tiles, GEMM, TILE)
         scheduler_phase, ahead = scheduler_phase ^ 1, 0

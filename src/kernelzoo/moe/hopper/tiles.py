@@ -26,8 +26,6 @@ class Persistent:
     """Whether a group without rows sits a tile out. That makes an expert's last tile quicker."""
     spare: int = 0
     """Rows that an expert's last tile may take beyond `rows`, to save a tile. Not with FP8."""
-    lead: int = 8
-    """How many steps before the end a backward tile asks L2 for the inputs of its epilogue."""
     rows: int = 128
     weight_rows: int = 256
     stages: int = 4
@@ -38,14 +36,9 @@ class PersistentWeightTile(WeightTile):
     """With what `tma_pipeline` needs to know."""
 
     element: str = ""
-    streaming: bool = True
     cluster: ClassVar[int] = 1
     transposed: ClassVar[bool] = True
     left_transposed: ClassVar[bool] = True
-
-    @property
-    def box_bytes(self) -> int:
-        return 128 * self.block_k
 
     @property
     def stage_bytes(self) -> int:
@@ -57,11 +50,9 @@ class PersistentWeightTile(WeightTile):
         return 2 * self.gathered * self.dense + 1024
 
 
-def weight_gradient(
-    device: Device, load: Load, gemm: WeightGemm, element: str
-) -> PersistentWeightTile | None:
-    """Return None where there are too few tiles to fill the GPU."""
-    tile = PersistentWeightTile(128, 256, 32, stages=6, element=element)
+def weight_gradient(device: Device, gemm: WeightGemm, element: str) -> PersistentWeightTile | None:
+    """Return None where there are too few tiles to fill the GPU. Shorter steps are no faster."""
+    tile = PersistentWeightTile(128, 256, 64, stages=3, element=element)
     return tile if tile.count(gemm) >= device.sm_count // 4 else None
 
 

@@ -10,7 +10,7 @@ since their K differs, and notes beside each stage which tile that belongs to.
 An expert's rows are padded at the front to whole steps. The dense operand's descriptor is [first
 row, row after that, column], so TMA gives zeros for rows before the expert's first.
 
-GEMM is a `specs.WeightGemm`, and TILE a `tiles.WeightTile`.
+GEMM is a `specs.WeightGemm`, and TILE a `tiles.PersistentWeightTile`.
 """
 
 from ...runtime.gluon import barrier, constexpr_function, gl, jit
@@ -22,6 +22,7 @@ from ...runtime.hopper.tma_pipeline import (
     mma,
     new_accumulators,
     new_pipeline,
+    repeated,
     run_ptx,
     thread_index,
     wait_until_empty,
@@ -83,7 +84,7 @@ def _gather(address, column_ptr, token, column, GEMM, TILE):
         exists = token >= 0
         if GEMM.gathered % TILE.gathered != 0:
             exists &= column + box * _BOX < GEMM.gathered
-        target, size = address + box * TILE.box_bytes, gl.where(exists, 16, 0)
+        target, size = address + box * BOX_BYTES, gl.where(exists, 16, 0)
         operands = target, (source + box * _BOX).to(gl.int64), size
         gl.inline_asm_elementwise(COPY, "=r,r,l,r", operands, gl.int32, False, 1)
 
@@ -104,16 +105,15 @@ def _load_ptx():
 
 
 @constexpr_function
-def _store_ptx(streaming):
+def _store_ptx():
     """Results that are first to leave L2 do not push the operands out."""
-    hint, policy = (".L2::cache_hint", ", policy") if streaming else ("", "")
     return with_descriptor(
         "moe_weight_gradient_persistent",
         1,
-        f""".reg .b64 policy;
+        """.reg .b64 policy;
         createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-        cp.async.bulk.tensor.3d.global.shared::cta.bulk_group{hint}
-            [matrix, {{$2, $3, $4}}], [$1]{policy};
+        cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint
+            [matrix, {$2, $3, $4}], [$1], policy;
         cp.async.bulk.commit_group""",
         rank=3,
     )
@@ -127,9 +127,9 @@ def _fill(pipeline, position, note, gathered_ptr, tokens, rows, top, thread, GEM
     if thread % 32 == 0:
         NOTE: gl.constexpr = "st.shared.v4.b32 [$1], {$2, $3, $4, $4};"
         run_ptx(NOTE, _note(pipeline, position[0]), note[0], note[1], note[2])
-        run_ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, TILE.box_bytes)
+        run_ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, BOX_BYTES)
         box = thread // 32
-        target, column = stage + (2 + box) * TILE.box_bytes, right + box * _BOX
+        target, column = stage + (2 + box) * BOX_BYTES, right + box * _BOX
         operands = target, column, top - rows[0], rows[0], full
         gl.inline_asm_elementwise(_load_ptx(), "=r,r,r,r,r,r", operands, gl.int32, False, 1)
     column = left + thread % 8 * 8
@@ -214,22 +214,23 @@ def _store(acc, pipeline, tile, GEMM, TILE, WARPGROUP: gl.constexpr):
         left, right = left + WARPGROUP * _BOX, right + thread // 32 * _BOX
         column, row = (left, right) if GEMM.transposed else (right, left)
         buffer = buffers + thread // 32 * BOX_BYTES
-        run_ptx(_store_ptx(TILE.streaming), buffer, column, row, expert)
+        run_ptx(_store_ptx(), buffer, column, row, expert)
 
 
 @jit
 def _consume(pipeline, GEMM, TILE, WARPGROUP: gl.constexpr):
     """It need not wait for earlier kernels, since the producer has when a stage is full."""
     READ: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
-    INTEGERS: gl.constexpr = (gl.int32, gl.int32, gl.int32, gl.int32)
     position, more = (gl.to_tensor(0), gl.to_tensor(0)), gl.to_tensor(1)
     acc = new_accumulators(TILE.dense, _BOX, 16)
     while more != 0:
         wait_until_full(pipeline, position, TILE)
         address = (_note(pipeline, position[0]),)
-        note = gl.inline_asm_elementwise(READ, "=r,=r,=r,=r,r", address, INTEGERS, False, 1)
+        note = gl.inline_asm_elementwise(
+            READ, "=r,=r,=r,=r,r", address, repeated(gl.int32, 4), False, 1
+        )
         steps, more = gl.maximum(note[1], 1), note[2]
-        acc, position = mma(acc, pipeline, position, 0, steps, TILE, WARPGROUP, TILE.block_k // 16)
+        acc, position = mma(acc, pipeline, position, 0, steps, TILE, WARPGROUP)
         acc = drain(acc, pipeline, position, steps, TILE)
         _store(acc, pipeline, note[0], GEMM, TILE, WARPGROUP)
     run_ptx("cp.async.bulk.wait_group.read 0;")

@@ -179,10 +179,8 @@ def _arrival(cluster: int) -> str:
 
 
 @constexpr_function
-def _wgmma_ptx(
-    count: int, each: int, element: str, left_transposed: bool, transposed: bool, mmas: int
-) -> str:
-    """One K step of so many `mmas`, for `count` accumulators of `each` columns.
+def _wgmma_ptx(count: int, each: int, element: str, left_transposed: bool, transposed: bool) -> str:
+    """One K step, for `count` accumulators of `each` columns.
 
     Its three scalars follow the accumulators' operands, each as often as one has registers.
     """
@@ -205,7 +203,7 @@ def _wgmma_ptx(
     setp.ne.b32 adding, ${columns + 2 * repeats}, 0;
     wgmma.fence.sync.aligned;
     {wgmma}, adding, {flags};
-    {(mmas - 1) * later}
+    {3 * later}
     wgmma.commit_group.sync.aligned;
     wgmma.wait_group.sync.aligned 1;
     }}"""
@@ -218,15 +216,18 @@ def _constraints(acc: int, numbers: int) -> str:
 
 
 @constexpr_function
-def _floats(count: int) -> tuple[object, ...]:
-    return (gl.float32,) * count
+def repeated(dtype: object, count: int) -> tuple[object, ...]:
+    """The dtypes of inline PTX that has several results."""
+    return (dtype,) * count
 
 
 @jit
 def _update(acc, PTX: gl.constexpr, numbers):
     EACH: gl.constexpr = acc[0].shape[1] // 2
     RULES: gl.constexpr = _constraints(EACH * len(acc), EACH * len(numbers))
-    return gl.inline_asm_elementwise(PTX, RULES, acc + numbers, _floats(len(acc)), False, EACH)
+    return gl.inline_asm_elementwise(
+        PTX, RULES, acc + numbers, repeated(gl.float32, len(acc)), False, EACH
+    )
 
 
 @jit
@@ -239,32 +240,21 @@ def new_accumulators(COLUMNS: gl.constexpr, EACH: gl.constexpr, BITS: gl.constex
 
 
 @jit
-def mma(
-    acc,
-    pipeline,
-    position,
-    first,
-    end,
-    TILE: gl.constexpr,
-    WARPGROUP: gl.constexpr,
-    MMAS: gl.constexpr = 4,
-):
+def mma(acc, pipeline, position, first, end, TILE: gl.constexpr, WARPGROUP: gl.constexpr):
     """Issue K steps `first` to `end`, and leave the last one running. Step 0 starts from zero.
 
     TILE also has the operands' `element` type, `left_transposed`, and `transposed` for the right.
-    If both are transposed, a step may have fewer MMAS, and its boxes as many fewer lines.
     """
     PTX: gl.constexpr = _wgmma_ptx(
-        len(acc), acc[0].shape[1], TILE.element, TILE.left_transposed, TILE.transposed, MMAS
+        len(acc), acc[0].shape[1], TILE.element, TILE.left_transposed, TILE.transposed
     )
-    BOX: gl.constexpr = BOX_BYTES * MMAS // 4 // 16
     # Bit 16 of a descriptor starts the distance between a transposed operand's boxes.
-    BOXES: gl.constexpr = (BOX << 16) * TILE.transposed
+    BOXES: gl.constexpr = (BOX_BYTES // 16 << 16) * TILE.transposed
     stage, phase = position
     for step in range(first, end):
         wait_until_full(pipeline, (stage, phase), TILE)
         start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
-        left, right = start + WARPGROUP * BOX, start + (2 * BOX + BOXES)
+        left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES // 16 + BOXES)
         acc = _update(acc, PTX, (left, right, step))
         _release(pipeline, stage, step > 0, TILE)
         stage, phase = advance(stage, phase, TILE.stages)
