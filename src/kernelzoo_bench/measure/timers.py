@@ -52,6 +52,7 @@ class Graph:
         self._buffers = buffers
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # A capture can neither use nor free cached memory.
         self._graph.capture_begin()
         try:
             # Holding every result gives each call fresh output buffers. A reused one would stay
