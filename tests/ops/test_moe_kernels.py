@@ -324,6 +324,15 @@ def test_unaligned_weights_leave_the_persistent_kernels(cuda, persistent):
 
 
 @pytest.mark.gpu
+def test_any_tensor_may_lose_its_alignment_between_training_calls(cuda, persistent):
+    arguments = with_biases(layer(cuda.draw(), 200, hidden=64, width=64))
+    assert_trains_right(arguments)
+    for name in ("w2", "hidden_states", "w1_bias", "w2_bias"):
+        moved = arguments | {name: laid_out(arguments[name], "unaligned")}
+        assert_trains_right(arguments, found=gradients(kz.fused_moe, moved))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["none", "tensor", "block"])
 @pytest.mark.parametrize("tokens", [2, 12, 100, 1500])
 def test_the_rules_own_tiles_in_a_graph_after_a_late_writer(cuda, tokens, quantization):

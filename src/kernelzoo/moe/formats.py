@@ -23,9 +23,9 @@ class Weights(NamedTuple):
     scaling: str
     """What shares an FP8 activation's scale: the "tensor", a "token" or a "group". Or empty."""
     w1_bias: Tensor | None = None
-    """[E, 2N], dense."""
+    """[E, 2N], dense and aligned."""
     w2_bias: Tensor | None = None
-    """[E, K], dense."""
+    """[E, K], likewise."""
     limit: float | None = None
     """The most that a gate value may be, and that an up value may be in size."""
     interleaved: bool = False

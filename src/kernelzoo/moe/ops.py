@@ -1,15 +1,12 @@
 """`fused_moe`, with its custom ops and autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..fp8.arguments import FP8
-from ..fp8.quantize_launch import Quantize
-from ..runtime import checks
-from ..runtime.dispatch import empty
 from ..runtime.op_routes import (
     backward_op,
     differentiable_op,
@@ -17,11 +14,11 @@ from ..runtime.op_routes import (
     records_gradient,
     take_saved,
 )
-from ..runtime.plans import Planned
-from . import arguments, routes, sharding
+from . import plans, sharding
 from .arguments import Call, Options
-from .formats import Gradients, Tokens, Weights, gradient_strides
+from .formats import Gradients
 from .gradients import FP8_REFUSAL, refuse_gradients
+from .plans import Forward
 
 _TENSORS = len(Call._fields)
 _SCHEMA = (
@@ -33,10 +30,6 @@ _SCHEMA = (
 _ARGUMENTS = _SCHEMA.format(
     " Tensor? w1_bias, Tensor? w2_bias,", ", float? limit, bool? interleaved"
 )
-_DIFFERENTIABLE = [Call._fields.index(name) for name in ("hidden_states", *Gradients._fields[1:])]
-
-Forward = tuple[Tensor, Tensor | None]
-"""The result, and the gate and up projections if they are kept."""
 
 
 def fused_moe(
@@ -103,7 +96,7 @@ def fused_moe(
 
 def _composed(call: Call, options: Options) -> Tensor:
     """Autograd itself differentiates weights on the input, and adds up the chunks' gradients."""
-    _check(call, options)
+    plans.check(call, options)
     x, weights, ids = call.hidden_states, call.topk_weights, call.topk_ids
     if options.apply_router_weight_on_input:
         x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
@@ -119,130 +112,13 @@ def _composed(call: Call, options: Options) -> Tensor:
     return torch.cat(outs).view(x.shape)
 
 
-def _check(call: Call, options: Options) -> None:
-    arguments.check(call, options)
-    arguments.check_expert_count(call, options, len(call.w1))
-
-
 def _parsed(values: Sequence[Any]) -> tuple[Call, Options]:
     return Call(*values[:_TENSORS]), Options(*values[_TENSORS:][: len(Options._fields)])
 
 
-def _given(call: Call) -> tuple[tuple[Tensor, ...], tuple[bool, ...]]:
-    """Return a plan's tensors, and which of the optional ones are among them."""
-    tensors = (*call[:5], *[tensor for tensor in call[5:] if tensor is not None])
-    return tensors, tuple([tensor is not None for tensor in call[5:]])
-
-
-def _example(tensors: Sequence[Tensor], given: tuple[bool, ...], options: Options) -> Call:
-    optional = iter(tensors[5:])
-    rest: list[Any] = [*tensors[:5], *[next(optional) if there else None for there in given]]
-    call = Call(*rest)
-    _check(call, options)
-    arguments.check_device(call)
-    return call
-
-
-def _projected_shape(call: Call) -> tuple[int, int]:
-    return call.topk_ids.numel(), call.w1.shape[1]
-
-
-@Planned
-def _forward(
-    tensors: tuple[Tensor, ...], given: tuple[bool, ...], *keywords: Any
-) -> Callable[..., Forward]:
-    options, keep = Options(*keywords[:-1]), keywords[-1]
-    example = _example(tensors, given, options)
-    x = example.hidden_states
-    new_out = empty(tuple(x.shape), x.dtype, x.device)
-    new_projected = empty(_projected_shape(example), x.dtype, x.device) if keep else lambda: None
-    if x.is_meta:
-        return lambda *_: (new_out(), new_projected())
-    if keep:
-        arguments.check_differentiable(example, options)
-    count = x.shape[:-1].numel()
-    size = count if keep else arguments.chunk_tokens(example, options)
-    plans: dict[object, Callable[..., Any]] = {}
-
-    def quantizer(x: Tensor, scaling: str) -> Quantize:
-        if scaling not in plans:
-            plans[scaling] = routes.quantize(x, scaling)
-        return plans[scaling]
-
-    def run_chunk(tokens: Tokens, weights: Weights, out: Tensor, kept: Tensor | None) -> None:
-        addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
-        key = tokens.x.shape, addresses % 16 == 0
-        if key not in plans:
-            plans[key] = routes.standard(tokens, weights, keep)
-        plans[key](tokens, weights, out, kept)
-
-    def run(*given: Any) -> Forward:
-        call = given[-1]
-        weights = arguments.weights_of(call, options)
-        tokens = arguments.tokens_of(call, options, weights.scaling, quantizer)
-        out, projected = new_out(), new_projected()
-        rows = out if out.dim() == 2 else out.view(tokens.x.shape)
-        if count <= size:
-            run_chunk(tokens, weights, rows, projected)
-        else:
-            for start in range(0, count, size):
-                piece = tokens.piece(start, start + size)
-                run_chunk(piece, weights, rows[start : start + size], None)
-        return out, projected
-
-    return run
-
-
-@Planned
-def _backward(
-    tensors: tuple[Tensor, ...],
-    given: tuple[bool, ...],
-    options: Options,
-    wanted: tuple[bool, ...],
-    overwrite: bool,
-) -> Callable[..., Gradients]:
-    grad, projected, *inputs = tensors
-    example = _example(inputs, given, options)
-    arguments.check_differentiable(example, options)
-    x = example.hidden_states
-    checks.float_tensors(hidden_states=x, grad=grad, projected=projected)
-    for name, tensor, shape in [
-        ("grad", grad, x.shape),
-        ("projected", projected, _projected_shape(example)),
-    ]:
-        checks.shape(name, tensor, shape, "as the forward pass returns it")
-        checks.dtype(name, tensor, x.dtype, "like hidden_states")
-    if x.is_meta:
-        return lambda grad, projected, *rest: _fake_gradients(rest[-1], wanted)
-    plans: dict[bool, Callable[..., Gradients]] = {}
-
-    def run(grad: Tensor, projected: Tensor, *given: Any) -> Gradients:
-        call = given[-1]
-        weights = arguments.weights_of(call, options)
-        tokens = arguments.tokens_of(call, options, "", routes.quantize)
-        rows = grad if grad.dim() == 2 else grad.reshape(tokens.x.shape)
-        rows = rows if rows.stride(1) == 1 else rows.contiguous()
-        if not projected.is_contiguous() or projected.data_ptr() % 16:
-            # A hook on saved tensors has laid it out anew.
-            projected = projected.clone(memory_format=torch.contiguous_format)
-        addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
-        if (key := (addresses | rows.data_ptr()) % 16 == 0) not in plans:
-            plans[key] = routes.backward(tokens, weights, rows, wanted, overwrite)
-        found = plans[key](tokens, weights, rows, projected)
-        if grad.dim() == 2:
-            return found
-        x, router = found.x, found.topk_weights
-        return found._replace(
-            x=None if x is None else x.view(grad.shape),
-            topk_weights=None if router is None else router.view(call.topk_ids.shape),
-        )
-
-    return run
-
-
 def _fake(*values: Any) -> Forward:
     call, x = Call(*values[:_TENSORS]), values[0]
-    return x.new_empty(x.shape), x.new_empty(_projected_shape(call)) if values[-1] else None
+    return x.new_empty(x.shape), x.new_empty(plans.projected_shape(call)) if values[-1] else None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Forward) -> None:
@@ -258,15 +134,19 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
     if projected is None:  # The forward pass was traced while nothing needed a gradient.
         recompute = _fused_experts.all_outputs  # type: ignore[attr-defined]
         projected = recompute(*tensors, *ctx.options, True)[1]
-    wanted = tuple([tensors[i] is not None and ctx.needs_input_grad[i] for i in _DIFFERENTIABLE])
+    wanted = tuple(
+        [tensors[i] is not None and ctx.needs_input_grad[i] for i in plans.DIFFERENTIABLE]
+    )
     found = _experts_backward(grad, projected, *tensors, *ctx.options, wanted, overwrite=overwrite)
-    own = {i: value for i, value, flag in zip(_DIFFERENTIABLE, found, wanted, strict=True) if flag}
+    own = {
+        i: value for i, value, flag in zip(plans.DIFFERENTIABLE, found, wanted, strict=True) if flag
+    }
     return tuple([own.get(i) for i in range(_TENSORS)])
 
 
 @differentiable_op(
     f"fused_experts({_ARGUMENTS}, bool keep) -> (Tensor, Tensor)",
-    check=lambda *values: _check(*_parsed(values)),
+    check=lambda *values: plans.check(*_parsed(values)),
     fake=_fake,
     save=_save,
     backward=_gradients,
@@ -275,30 +155,22 @@ def _gradients(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
 )
 def _fused_experts(*values: Any) -> Forward:
     call = Call(*values[:_TENSORS])
-    return _forward.run(*_given(call), *values[_TENSORS:], values=(call,))
-
-
-def _fake_gradients(call: Call, wanted: Sequence[bool]) -> Gradients:
-    def like(tensor: Any) -> Any:
-        if tensor is call.w1 or tensor is call.w2:
-            return tensor.new_empty_strided(tensor.shape, gradient_strides(tensor))
-        return tensor.new_empty(tensor.shape)
-
-    pairs = zip(_DIFFERENTIABLE, wanted, strict=True)
-    return Gradients(*[like(call[i]) if flag else None for i, flag in pairs])
+    return plans.forward.run(*plans.tensors_of(call), *values[_TENSORS:], values=(call,))
 
 
 @backward_op(
     f"fused_experts_backward(Tensor grad, Tensor projected, {_ARGUMENTS}, bool[] wanted)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda grad, projected, *values: _fake_gradients(Call(*values[:_TENSORS]), values[-1]),
+    fake=lambda grad, projected, *values: plans.fake_gradients(
+        Call(*values[:_TENSORS]), values[-1]
+    ),
 )
 def _experts_backward(
     grad: Tensor, projected: Tensor, *values: Any, overwrite: bool = False
 ) -> Gradients:
     call, options = _parsed(values)
-    tensors, given = _given(call)
-    return _backward.run(
+    tensors, given = plans.tensors_of(call)
+    return plans.backward.run(
         (grad, projected, *tensors), given, options, values[-1], overwrite, values=(call,)
     )
 
@@ -309,10 +181,10 @@ def _widened(values: Sequence[Any]) -> tuple[Any, ...]:
 
 @inference_op(
     f"fused_moe({_SCHEMA.format('', '')}) -> Tensor",
-    check=lambda *values: _check(*_parsed(_widened(values))),
+    check=lambda *values: plans.check(*_parsed(_widened(values))),
     fake=lambda hidden_states, *_: hidden_states.new_empty(hidden_states.shape),
 )
 def _released_op(*values: Any) -> Tensor:
     """Programs that were exported with an earlier release call this custom op."""
     call, options = _parsed(_widened(values))
-    return _forward.run(*_given(call), *options, False, values=(call,))[0]
+    return plans.forward.run(*plans.tensors_of(call), *options, False, values=(call,))[0]
