@@ -197,6 +197,7 @@ class MixtralMoEFP8(Qwen3MoE):
 class MixtralMoEFP8Decoding(Qwen3MoEFP8Decoding):
     params = [Qwen3MoEFP8Decoding.params[0], *MixtralMoEFP8.params[1:6], ["block"]]
     headline = [[8], *params[1:]]
+    routine = {"M": []}
 
 
 class Qwen3MoETraining(KernelBenchmark):
