@@ -79,8 +79,9 @@ def fused_moe(
     slots = [torch.where(ids == expert) for expert in experts]
     granularity = (1, _BLOCK) if block_shape else "row" if per_act_token_quant else "tensor"
 
-    # Indexing would make a gradient of all the experts' size for each one.
-    first, second = w1.unbind(), w2.unbind()
+    # Indexing would make a gradient of all the experts' size for each one. Without gradients it is
+    # the faster way, since it skips the experts that no token chose.
+    first, second = (w.unbind() if w.requires_grad else w for w in (w1, w2))
 
     def linear(
         rows: Tensor, w: Tensor, scale: Tensor | None, bias: Tensor | None, expert: int

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernelzoo as kz
 from benchmarks.references import moe as reference
@@ -270,3 +271,24 @@ class TestFP8:
         change = {n: v.to(backend.device) if torch.is_tensor(v) else v for n, v in change.items()}
         with pytest.raises((ValueError, TypeError), match=message):
             kz.fused_moe(**layer(backend.draw(), quantization=quantization) | change)
+
+
+def test_the_eager_baseline_spends_nothing_on_experts_that_no_token_chose():
+    """It is timed from the host, so idle work there would count as our speedup."""
+
+    def tensors_made(experts):
+        counts = []
+
+        class Count(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                counts.append(len(result) if isinstance(result, list | tuple) else 1)
+                return result
+
+        arguments = layer(Draw(torch.device("cpu")), tokens=1, experts=experts)
+        arguments["topk_ids"] = torch.tensor([[0, 1]])
+        with Count():
+            reference.fused_moe(**arguments)
+        return sum(counts)
+
+    assert tensors_made(64) == tensors_made(2) > 0
