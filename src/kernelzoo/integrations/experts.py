@@ -18,7 +18,7 @@ from ..runtime.op_routes import records_gradient
 from ..runtime.sharding import is_dtensor
 from .forwards import positional, stock_class
 from .mlps import FORMULAS, gate_and_up
-from .probing import Mismatch, agree, observe, recipe_of, replica
+from .probing import Mismatch, first_match, recipe_of, replica
 from .wrappers import bound_forward_cell
 
 NAME = "kernelzoo"
@@ -84,13 +84,14 @@ def _recipe(experts: Any) -> Recipe:
         found = ", ".join(f"{name} in {dtype}" for name, dtype in weights.items())
         raise Mismatch(f"it has {found}; expected {' and '.join(names)}, not quantised")
     inputs = gate_and_up(16)
+    formulas = {
+        (activation, limit): partial(_gating, activation, limit)
+        for limit, activation in product(_limits(experts), (*FORMULAS, "swigluoai"))
+    }
     for interleaved in (False, True):
         theirs = [partial(_their_gating, experts, mode, interleaved) for mode in (True, False)]
-        seen = [observe(function, *inputs) for function in theirs]
-        for limit, activation in product(_limits(experts), (*FORMULAS, "swigluoai")):
-            ours = observe(partial(_gating, activation, limit), *inputs)
-            if all(agree(found, ours) for found in seen):
-                return Recipe(activation, limit, interleaved)
+        if gating := first_match(theirs, formulas, inputs):
+            return Recipe(*gating, interleaved)
     raise Mismatch("it computes something other than SwiGLU or GEGLU, or gpt-oss's SwiGLU")
 
 

@@ -18,7 +18,7 @@ from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors
 from . import adapters
 from .forwards import RECIPE, positional, stock_class
-from .probing import Mismatch, agree, observe, parameter_names, pattern, replica
+from .probing import Mismatch, first_match, parameter_names, pattern, replica
 from .wrappers import (
     computes_the_same,
     first_obstacle,
@@ -109,11 +109,9 @@ def activation_of(
     theirs: Sequence[Callable[..., Any]], formula: Callable[..., Tensor], inputs: Sequence[Tensor]
 ) -> str:
     """Return the activation with which `formula(activation, *inputs)` equals all of `theirs`."""
-    seen = [observe(function, *inputs) for function in theirs]
-    for name, activation in FORMULAS.items():
-        ours = observe(partial(formula, activation), *inputs)
-        if all(agree(found, ours) for found in seen):
-            return name
+    formulas = {name: partial(formula, activation) for name, activation in FORMULAS.items()}
+    if name := first_match(theirs, formulas, inputs):
+        return name
     raise Mismatch("it computes something other than SiLU or GELU of the gate, times up")
 
 

@@ -133,6 +133,20 @@ def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     )
 
 
+def first_match(
+    theirs: Sequence[Callable[..., Any]],
+    formulas: Mapping[Result, Callable[..., Tensor]],
+    inputs: Sequence[Tensor],
+) -> Result | None:
+    """Return the key of the first formula that agrees with all of `theirs` on the inputs."""
+    seen = [observe(function, *inputs) for function in theirs]
+    for key, formula in formulas.items():
+        ours = observe(formula, *inputs)
+        if all(agree(found, ours) for found in seen):
+            return key
+    return None
+
+
 def pattern(*shape: int, seed: int = 0) -> Tensor:
     """Return fixed, irregular values from 0.5 to 1.5 in size, with either sign."""
     generator = torch.Generator().manual_seed(seed)
