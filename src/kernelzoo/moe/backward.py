@@ -100,8 +100,12 @@ def bind(
 
 def _transposed(gemm: Gemm, other: Gemm) -> Gemm:
     """Return `gemm` on the transpose of the `other` one's weights."""
-    strides = {"row_stride": other.k_stride, "k_stride": other.row_stride}
-    return replace(gemm, expert_stride=other.expert_stride, **strides)  # type: ignore[arg-type]
+    return replace(
+        gemm,
+        expert_stride=other.expert_stride,
+        row_stride=other.k_stride,
+        k_stride=other.row_stride,
+    )
 
 
 def _hidden_gradient(
