@@ -22,6 +22,7 @@ from ..runtime.architectures import specialized
 from ..runtime.blas import as_matrix
 from ..runtime.device import Device, describe
 from ..runtime.launcher import Launch
+from ..runtime.layout import dense_and_aligned
 from ..runtime.sizes import ceil_div
 from . import fused_kernels, routes, tiles
 from .arguments import Options
@@ -69,7 +70,7 @@ def plan(
     def run(
         x: Tensor, weight: Tensor, target: Tensor, bias: None, grad: Tensor | None
     ) -> tuple[Tensor, Gradients]:
-        matrix, weight = _for_tma(as_matrix(x)), _for_tma(weight)
+        matrix, weight = dense_and_aligned(as_matrix(x)), dense_and_aligned(weight)
         target, loss, kept, stats = (
             target.contiguous().view(-1),
             new_loss(),
@@ -144,10 +145,3 @@ def _bind(
     }
     taken = {name: value for name, value in arguments.items() if name in kernel.arg_names}
     return Launch(kernel, (rows,), device, warps=4, **taken).run
-
-
-def _for_tma(matrix: Tensor) -> Tensor:
-    """Return it dense, and aligned to 16 bytes."""
-    if matrix.is_contiguous() and matrix.data_ptr() % 16 == 0:
-        return matrix
-    return matrix.clone(memory_format=torch.contiguous_format)

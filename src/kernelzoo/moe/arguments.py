@@ -11,7 +11,7 @@ from ..fp8.quantize_launch import Quantize
 from ..mlp import activation_ops
 from ..runtime import checks
 from ..runtime.device import describe
-from ..runtime.layout import aligned
+from ..runtime.layout import dense_and_aligned
 from ..runtime.op_routes import records_gradient
 from ..runtime.sizes import ceil_div
 from .formats import GROUP, Tokens, Weights
@@ -209,7 +209,8 @@ def weights_of(call: Call, options: Options) -> Weights:
         scaling = "group" if options.block_shape else "tensor"
         scaling = "token" if options.per_act_token_quant else scaling
     scales = call.w1_scale, call.w2_scale, _single(call.a2_scale)
-    biases = [bias if bias is None else _dense(bias) for bias in (call.w1_bias, call.w2_bias)]
+    # The persistent kernels are compiled for aligned biases.
+    biases = [b if b is None else dense_and_aligned(b) for b in (call.w1_bias, call.w2_bias)]
     activation, limit, interleaved = options.activation, options.limit, options.interleaved
     if activation == "swigluoai":
         limit, interleaved = SWIGLUOAI_LIMIT if limit is None else limit, interleaved is not False
@@ -237,12 +238,6 @@ def tokens_of(
     x, static = tokens.x, _single(call.a1_scale)
     x, scale = quantizer(x, scaling if static is None else "static")(x, static, None)
     return Tokens(x, scale, *tokens[2:])
-
-
-def _dense(bias: Tensor) -> Tensor:
-    """The persistent kernels are compiled for aligned biases."""
-    fits = bias.is_contiguous() and aligned(bias)
-    return bias if fits else bias.clone(memory_format=torch.contiguous_format)
 
 
 def _single(scale: Tensor | None) -> Tensor | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..mlp.activation_ops import geglu, swiglu
+from ..runtime.layout import dense_and_aligned
 from ..runtime.op_routes import records_gradient
 from . import movement, routes
 from .formats import Batches, Tokens, Weights
@@ -105,6 +106,4 @@ def _recorded(tokens: Tokens, weights: Weights) -> Tensor:
 
 
 def _grouped(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    if not weight.is_contiguous() or weight.data_ptr() % 16:
-        weight = weight.clone(memory_format=torch.contiguous_format)
-    return torch._grouped_mm(rows.contiguous(), weight.mT, offs=ends)
+    return torch._grouped_mm(rows.contiguous(), dense_and_aligned(weight).mT, offs=ends)

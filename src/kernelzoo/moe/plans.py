@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..fp8.quantize_launch import Quantize
 from ..runtime import checks
 from ..runtime.dispatch import empty
-from ..runtime.layout import aligned
+from ..runtime.layout import aligned, dense_and_aligned
 from ..runtime.plans import Planned
 from . import arguments, routes
 from .arguments import Call, Options
@@ -69,8 +68,7 @@ def forward(
         return plans[scaling]
 
     def run_chunk(tokens: Tokens, weights: Weights, out: Tensor, kept: Tensor | None) -> None:
-        addresses = tokens.x.data_ptr() | weights.w1.data_ptr() | weights.w2.data_ptr()
-        key = tokens.x.shape, addresses % 16 == 0
+        key = tokens.x.shape, aligned(tokens.x, weights.w1, weights.w2)
         if key not in plans:
             plans[key] = routes.standard(tokens, weights, keep)
         plans[key](tokens, weights, out, kept)
@@ -121,9 +119,7 @@ def backward(
         tokens = arguments.tokens_of(call, options, "", routes.quantize)
         rows = grad if grad.dim() == 2 else grad.reshape(tokens.x.shape)
         rows = rows if rows.stride(1) == 1 else rows.contiguous()
-        if not projected.is_contiguous() or not aligned(projected):
-            # A hook on saved tensors has laid it out anew.
-            projected = projected.clone(memory_format=torch.contiguous_format)
+        projected = dense_and_aligned(projected)  # A hook on saved tensors may have moved it.
         key = aligned(tokens.x), aligned(rows), aligned(weights.w1, weights.w2)
         if key not in plans:
             plans[key] = routes.backward(tokens, weights, rows, wanted, overwrite)

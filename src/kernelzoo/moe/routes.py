@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..fp8.quantize_launch import Quantize, Rows
 from ..runtime.device import describe
+from ..runtime.layout import aligned
 from ..runtime.plans import Planned
 from . import backward as backward_launch
 from . import launch, portable, projections, tiles
@@ -25,7 +26,7 @@ def planned(route: Callable[..., Plan], *examples: Any) -> Plan:
     """Return `route(*examples)`, which runs once for each kind of examples, and of their fields."""
     fields = [f for e in examples for f in (e if isinstance(e, tuple) else (e,))]
     tensors = tuple(field for field in fields if isinstance(field, Tensor))
-    rest = [("aligned", f.data_ptr() % 16 == 0) if isinstance(f, Tensor) else f for f in fields]
+    rest = [("aligned", aligned(f)) if isinstance(f, Tensor) else f for f in fields]
     made: list[Plan] = _shelf.run(tensors, route, *rest)
     if not made:
         made.append(route(*examples))

@@ -72,6 +72,13 @@ def aligned(*tensors: torch.Tensor) -> bool:
     return math.gcd(16, *map(torch.Tensor.data_ptr, tensors)) == 16
 
 
+def dense_and_aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return it, or a copy if it is not both contiguous and `aligned`."""
+    if tensor.is_contiguous() and aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def span_bytes(tensor: torch.Tensor) -> int:
     """Return the distance from a tensor's first byte to just past its last."""
     if tensor.numel() == 0:

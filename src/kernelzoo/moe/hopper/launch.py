@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.device import Device
 from ...runtime.gluon import gl
 from ...runtime.hopper.pipeline_launch import ELEMENTS, PipelineLaunch
+from ...runtime.layout import aligned
 from ...runtime.sizes import ceil_div
 from ...runtime.tma import TmaLaunch, matrix, strided
 from ..formats import GROUP, Weights
@@ -36,7 +37,7 @@ def _can_take(gemms: tuple[Gemm, Gemm], x: Tensor, weights: Weights, dtype: torc
     return (
         dtype.itemsize == 2
         and all(_is_one_matrix(gemm, x.element_size()) for gemm in gemms)
-        and all(t.data_ptr() % 16 == 0 for t in (x, weights.w1, weights.w2))
+        and aligned(x, weights.w1, weights.w2)
         and x.stride(-2) * x.element_size() % 16 == 0
         and all(gemm.k % 16 == 0 for gemm in gemms)
         and gemms[0].width % (GROUP if weights.scaling == "group" else 16) == 0
@@ -113,7 +114,7 @@ def weight_gradient(
 ) -> Callable[..., None] | None:
     """Return None where the plain kernel is to run."""
     dtype, sizes = gathered.dtype, (gemm.gathered, gemm.gathered_stride, gemm.dense)
-    if dtype not in ELEMENTS or gathered.data_ptr() % 16 or any(size % 8 for size in sizes):
+    if dtype not in ELEMENTS or not aligned(gathered) or any(size % 8 for size in sizes):
         return None
     if (tile := tiles.weight_gradient(device, gemm, ELEMENTS[dtype])) is None:
         return None
