@@ -210,6 +210,15 @@ class TestFP8:
     def test_follows_the_definition(self, backend, quantization, tokens, hidden, width):
         check(layer(backend.draw(), tokens, 2, 3, hidden, width, quantization))
 
+    @pytest.mark.parametrize("kind", ["stacked", "interleaved", "transposed"])
+    @pytest.mark.parametrize("width", [160, 200, 256])
+    def test_each_row_takes_its_own_blocks_scale(self, backend, width, kind):
+        """The up rows start within a block, and in a tile or between two; or with a block."""
+        arguments = layer(backend.draw(), 2, 1, 2, 264, width, "block")
+        if kind == "transposed":
+            arguments |= {name: arguments[name].mT.contiguous().mT for name in ("w1", "w2")}
+        check(arguments | {"interleaved": kind == "interleaved"})
+
     def test_results_have_the_dtype_of_x(self, backend, dtype):
         check(layer(backend.draw(), quantization="token", dtype=dtype))
 

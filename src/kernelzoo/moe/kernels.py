@@ -65,6 +65,24 @@ def _rows_of(weight_ptr, expert, weight_row, GEMM: tl.constexpr):
 
 
 @triton.jit
+def _block_scale_pointers(ptr, expert, weight_row, GEMM: tl.constexpr, TILE: tl.constexpr):
+    """Point to the tile's one scale, or else to that of its up rows and that of its gate rows.
+
+    Only where those straddle two blocks does each row load its own, which is slower. Rows that
+    stand in for those past the end are never later than the last real one.
+    """
+    tl.static_assert(SCALE_BLOCK % TILE.weight_rows == 0)
+    if GEMM.stacked and GEMM.width % (TILE.weight_rows // 2) != 0:
+        return (weight_scale_pointers(ptr, expert, weight_row[:, None], GEMM),)
+    else:
+        last = tl.max(weight_row)
+        pointers = (weight_scale_pointers(ptr, expert, last, GEMM),)
+        if GEMM.stacked:
+            pointers += (weight_scale_pointers(ptr, expert, last - GEMM.width, GEMM),)
+        return pointers
+
+
+@triton.jit
 def gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: tl.constexpr):
     """Return the [weight rows, x rows] accumulators in fp32, with any FP8 scales applied."""
     x_ptr, x_scale_ptr, weight_ptr, weight_scale_ptr = operands
@@ -77,8 +95,10 @@ def gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: 
     weights += k.to(tl.int64) * GEMM.k_stride
     if x_scale_ptr is not None:
         x_scales = x_scale_ptr + x_row * GEMM.x_scale_stride
-        weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, GEMM)
-        if not GEMM.blocks:
+        if GEMM.blocks:
+            block_scales = _block_scale_pointers(weight_scale_ptr, expert, weight_row, GEMM, TILE)
+        else:
+            weight_scales = weight_scale_pointers(weight_scale_ptr, expert, weight_row, GEMM)
             x_scale, weight_scale = tl.load(x_scales, exists, 0.0), tl.load(weight_scales)
     acc = tl.zeros((weight_row.shape[0], x_row.shape[0]), tl.float64 if EXACT else tl.float32)
     for step in tl.range(0, GEMM.k, TILE.block_k, num_stages=TILE.stages):
@@ -96,8 +116,12 @@ def gemm(operands, expert, weight_row, x_row, exists, GEMM: tl.constexpr, TILE: 
             elif GEMM.blocks:
                 block = tl.minimum(start, GEMM.k - 1) // SCALE_BLOCK
                 x_scale = tl.load(x_scales + block, exists, 0.0)
-                weight_scale = tl.load(weight_scales + block * GEMM.k_scale_stride)
-                acc += tl.dot(weight, x.T) * (weight_scale[:, None] * x_scale[None, :])
+                weight_scale = tl.load(block_scales[0] + block * GEMM.k_scale_stride)
+                if len(block_scales) > 1:
+                    gate_scale = tl.load(block_scales[1] + block * GEMM.k_scale_stride)
+                    is_gate = weight_row[:, None] < GEMM.width
+                    weight_scale = tl.where(is_gate, gate_scale, weight_scale)
+                acc += tl.dot(weight, x.T) * (weight_scale * x_scale[None, :])
             elif x_scale_ptr is not None:
                 # FP8 tensor cores keep about 14 bits of an accumulator. The factor stops Triton
                 # from fusing the addition into the MMA, so it happens in fp32.
