@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..mlp.activations import widen
 from ..runtime.pdl import gdc_wait
-from .formulas import local_experts, rows_of_expert
+from .formulas import local_experts, rows_of_expert, weight_tile
 from .gating import gating_gradients
 from .kernels import gemm, inside, look_up, store, store_projected
 
@@ -79,11 +79,9 @@ def moe_weight_gradient(
 ):
     """GEMM is a `specs.WeightGemm`. An expert without rows gets zeros."""
     EXACT: tl.constexpr = dense_ptr.dtype.element_ty.is_fp32()
-    DOWN: tl.constexpr = (GEMM.gathered + TILE.gathered - 1) // TILE.gathered
-    ACROSS: tl.constexpr = (GEMM.dense + TILE.dense - 1) // TILE.dense
-    expert, tile = tl.program_id(0) // (DOWN * ACROSS), tl.program_id(0) % (DOWN * ACROSS)
-    i = (tile % DOWN * TILE.gathered + tl.arange(0, TILE.gathered))[:, None]
-    j = (tile // DOWN * TILE.dense + tl.arange(0, TILE.dense))[None, :]
+    expert, first_i, first_j = weight_tile(tl.program_id(0), GEMM, TILE)
+    i = (first_i + tl.arange(0, TILE.gathered))[:, None]
+    j = (first_j + tl.arange(0, TILE.dense))[None, :]
     gdc_wait(PDL)
     first, end = rows_of_expert(bounds_ptr, expert, True)
     acc = tl.zeros((i.shape[0], j.shape[1]), tl.float64 if EXACT else tl.float32)

@@ -65,6 +65,14 @@ def rows_of_expert(bounds_ptr, expert, exists):
 
 
 @triton.jit
+def weight_tile(tile, GEMM: tl.constexpr, TILE: tl.constexpr):
+    """Return the expert of a `WeightGemm`'s tile, and its first column of each operand."""
+    DOWN: tl.constexpr = (GEMM.gathered + TILE.gathered - 1) // TILE.gathered
+    ACROSS: tl.constexpr = (GEMM.dense + TILE.dense - 1) // TILE.dense
+    return tile // (DOWN * ACROSS), tile % DOWN * TILE.gathered, tile // DOWN % ACROSS * TILE.dense
+
+
+@triton.jit
 def tiles_for(count, TILE: tl.constexpr):
     tiles = (count + (TILE.rows - TILE.spare - 1)) // TILE.rows
     return tl.maximum(tiles, tl.minimum(count, 1))

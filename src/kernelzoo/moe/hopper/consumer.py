@@ -7,19 +7,8 @@ from .producer import BLOCK_BYTES, next_work
 
 
 @jit
-def consume(
-    halves,
-    pipeline,
-    spares,
-    scheduler,
-    scales,
-    outputs,
-    epilogue: gl.constexpr,
-    DTYPE,
-    GEMM,
-    TILE,
-    WARPGROUP: gl.constexpr,
-):
+def consume(arguments, epilogue: gl.constexpr, DTYPE, GEMM, TILE, WARPGROUP: gl.constexpr):
+    halves, pipeline, spares, scheduler, scales, outputs = arguments
     BLOCK_K: gl.constexpr = BLOCK_BYTES * 8 // halves.dtype.primitive_bitwidth
     STEPS: gl.constexpr = (GEMM.k + BLOCK_K - 1) // BLOCK_K
     stage, phase, scheduler_phase = 0, 0, 0

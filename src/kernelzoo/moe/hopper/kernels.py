@@ -64,55 +64,13 @@ def _project(
     gdc_wait(PDL)
     # The three kinds of thread share 504 registers. A gather keeps an address for each row.
     PRODUCER_REGISTERS: gl.constexpr = 56 if GEMM.activation != "" else 40
+    consumer = halves, pipeline, spares, scheduler, scales, outputs
+    producer = weights, pipeline, spares, scheduler, x_ptr, scales[2], table_ptr
     gl.warp_specialize(
         [
-            (
-                consume,
-                (
-                    halves,
-                    pipeline,
-                    spares,
-                    scheduler,
-                    scales,
-                    outputs,
-                    epilogue,
-                    DTYPE,
-                    GEMM,
-                    TILE,
-                    0,
-                ),
-            ),
-            (
-                consume,
-                (
-                    halves,
-                    pipeline,
-                    spares,
-                    scheduler,
-                    scales,
-                    outputs,
-                    epilogue,
-                    DTYPE,
-                    GEMM,
-                    TILE,
-                    1,
-                ),
-            ),
-            (
-                produce,
-                (
-                    weights,
-                    pipeline,
-                    spares,
-                    scheduler,
-                    x_ptr,
-                    scales[2],
-                    table_ptr,
-                    AHEAD,
-                    GEMM,
-                    TILE,
-                ),
-            ),
+            (consume, (consumer, epilogue, DTYPE, GEMM, TILE, 0)),
+            (consume, (consumer, epilogue, DTYPE, GEMM, TILE, 1)),
+            (produce, (producer, AHEAD, GEMM, TILE)),
         ],
         [4, 4],
         [(504 - PRODUCER_REGISTERS) // 2, PRODUCER_REGISTERS],

@@ -116,8 +116,9 @@ def _load_x(buffer, x_ptr, rows, step, GEMM: gl.constexpr, LAYOUT: gl.constexpr)
 
 
 @jit
-def produce(weights, pipeline, spares, scheduler, x_ptr, tokens_ptr, table_ptr, AHEAD, GEMM, TILE):
+def produce(arguments, AHEAD, GEMM, TILE):
     """The first AHEAD steps' weights are on their way already."""
+    weights, pipeline, spares, scheduler, x_ptr, tokens_ptr, table_ptr = arguments
     x_buffers, _, full, empty = pipeline
     BLOCK_K: gl.constexpr = x_buffers.shape[2]
     LAYOUT: gl.constexpr = row_layout(BLOCK_K, x_buffers.dtype.primitive_bitwidth)

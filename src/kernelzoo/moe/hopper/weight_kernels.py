@@ -30,7 +30,7 @@ from ...runtime.hopper.tma_pipeline import (
     with_descriptor,
 )
 from ...runtime.pdl import gdc_wait
-from ..formulas import rows_of_expert
+from ..formulas import rows_of_expert, weight_tile
 
 _BOX = gl.constexpr(64)
 _BATCH = gl.constexpr(128)
@@ -46,16 +46,8 @@ def _note(pipeline, stage):
 
 
 @jit
-def _place(tile, GEMM, TILE):
-    """Return a tile's expert, and its first column of each operand."""
-    DOWN: gl.constexpr = (GEMM.gathered + TILE.gathered - 1) // TILE.gathered
-    ACROSS: gl.constexpr = (GEMM.dense + TILE.dense - 1) // TILE.dense
-    return tile // (DOWN * ACROSS), tile % DOWN * TILE.gathered, tile // DOWN % ACROSS * TILE.dense
-
-
-@jit
 def _rows(bounds_ptr, tile, GEMM, TILE):
-    expert = _place(tile, GEMM, TILE)[0]
+    expert = weight_tile(tile, GEMM, TILE)[0]
     return rows_of_expert(bounds_ptr, expert, expert < GEMM.experts)
 
 
@@ -122,7 +114,7 @@ def _store_ptx():
 @jit
 def _fill(pipeline, position, note, gathered_ptr, tokens, rows, top, thread, GEMM, TILE):
     """Load the step that starts at row `top`. Each warp's first thread asks TMA for one box."""
-    _, left, right = _place(note[0], GEMM, TILE)
+    _, left, right = weight_tile(note[0], GEMM, TILE)
     stage, full = wait_until_empty(pipeline, position, TILE)
     if thread % 32 == 0:
         NOTE: gl.constexpr = "st.shared.v4.b32 [$1], {$2, $3, $4, $4};"
@@ -172,13 +164,13 @@ def _produce(pipeline, gathered_ptr, tokens_ptr, bounds_ptr, GEMM, TILE, PDL):
     gdc_wait(PDL)
     rows, second_rows = _rows(bounds_ptr, tile, GEMM, TILE), _rows(bounds_ptr, second, GEMM, TILE)
     tokens = _tokens(tokens_ptr, rows, rows[1] - _steps(rows, TILE) * TILE.block_k, thread)
-    while _place(tile, GEMM, TILE)[0] < GEMM.experts:
+    while weight_tile(tile, GEMM, TILE)[0] < GEMM.experts:
         second_top = second_rows[1] - _steps(second_rows, TILE) * TILE.block_k
         second_tokens = _tokens(tokens_ptr, second_rows, second_top, thread)
         third_rows = _rows(bounds_ptr, third, GEMM, TILE)
         taken = _take_tile(bounds_ptr + GEMM.counter, thread)
         steps = _steps(rows, TILE)
-        note = tile, steps, (_place(second, GEMM, TILE)[0] < GEMM.experts).to(gl.int32)
+        note = tile, steps, (weight_tile(second, GEMM, TILE)[0] < GEMM.experts).to(gl.int32)
         for batch in range(rows[1] - steps * TILE.block_k, rows[1], _BATCH):
             later = _tokens(tokens_ptr, rows, batch + _BATCH, thread)
             for i in gl.static_range(_BATCH // TILE.block_k):
@@ -210,7 +202,7 @@ def _store(acc, pipeline, tile, GEMM, TILE, WARPGROUP: gl.constexpr):
     barrier()
     thread = thread_index() & 127
     if thread % 32 == 0:
-        expert, left, right = _place(tile, GEMM, TILE)
+        expert, left, right = weight_tile(tile, GEMM, TILE)
         left, right = left + WARPGROUP * _BOX, right + thread // 32 * _BOX
         column, row = (left, right) if GEMM.transposed else (right, left)
         buffer = buffers + thread // 32 * BOX_BYTES
