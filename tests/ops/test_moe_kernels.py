@@ -146,6 +146,18 @@ def test_every_tile_fits(capability):
             assert tile.stages * stage_rows * step_bytes < device.shared_bytes
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "width", "alone"),
+    [(4, 8, 14336, True), (5, 8, 14336, False), (8, 8, 256, True), (9, 128, 256, False)],
+)
+def test_only_few_slots_are_self_routed(tokens, experts, width, alone):
+    device = Device(0, 90, 132, offline_gpu.SHARED_BYTES[90])
+    up, slots = Gemm(4096, width, "silu", experts, 0, 0, 0, 1), 2 * tokens
+    load = tiles.Load(-(-slots // experts), min(slots, experts), 2)
+    tile = tiles.projections(device, load, up, up)[0]
+    assert tiles.self_routed(load, slots, tile, up) == alone
+
+
 def ids_with(counts, device):
     """Top-1 choices, in no order, that give each expert its count."""
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))

@@ -3,8 +3,9 @@
 Weights are the GEMMs' left operand. On Hopper that one must have 64 rows, and an expert may
 have only one token. `formulas` explains slots, rows and the table.
 
-On one token, none of these gains over 1.5%: prefetching the likely weights before the wait, letting
-the next kernel start earlier, or fewer stages.
+On one token in bf16, none of these gains over 1.5%: prefetching the likely weights before the wait,
+letting the next kernel start earlier, or fewer stages. Nor do these on 8 to 64 tokens in block FP8:
+that prefetch, a longer one in the down projection, or quantising in the up projection's epilogue.
 """
 
 import triton
@@ -72,14 +73,14 @@ def _block_scale_pointers(ptr, expert, weight_row, GEMM: tl.constexpr, TILE: tl.
     stand in for those past the end are never later than the last real one.
     """
     tl.static_assert(SCALE_BLOCK % TILE.weight_rows == 0)
-    if GEMM.stacked and GEMM.width % (TILE.weight_rows // 2) != 0:
-        return (weight_scale_pointers(ptr, expert, weight_row[:, None], GEMM),)
-    else:
+    if not GEMM.stacked:
+        return (weight_scale_pointers(ptr, expert, tl.max(weight_row), GEMM),)
+    elif GEMM.width % (TILE.weight_rows // 2) == 0:
         last = tl.max(weight_row)
-        pointers = (weight_scale_pointers(ptr, expert, last, GEMM),)
-        if GEMM.stacked:
-            pointers += (weight_scale_pointers(ptr, expert, last - GEMM.width, GEMM),)
-        return pointers
+        up = weight_scale_pointers(ptr, expert, last, GEMM)
+        return up, weight_scale_pointers(ptr, expert, last - GEMM.width, GEMM)
+    else:
+        return (weight_scale_pointers(ptr, expert, weight_row[:, None], GEMM),)
 
 
 @triton.jit

@@ -17,7 +17,6 @@ from ..runtime.plans import Planned
 from . import backward as backward_launch
 from . import launch, portable, projections, tiles
 from .formats import Batches, Tokens, Weights
-from .specs import Streamed
 
 Plan = TypeVar("Plan")
 
@@ -76,7 +75,7 @@ def standard(tokens: Tokens, weights: Weights, keep: bool = False) -> Callable[.
     load = launch.load_of(tokens, experts)
     specs = projections.gemms(tokens.x.stride(0), tokens.scale, weights)
     up, down = projections.pick_tiles(device, load, specs, tokens.x, weights, tokens.dtype)
-    alone = isinstance(up, Streamed) and slots <= tiles.SELF_ROUTED_SLOTS
+    alone = tiles.self_routed(load, slots, up, specs[0])
     router = launch.router(device, tokens, experts, up, alone, ordered=keep)
     project = projections.bind(device, router, specs, (up, down), weights, tokens.dtype)
     (count, width), top_k = tokens.x.shape, tokens.topk_ids.shape[1]

@@ -7,7 +7,8 @@ from ..runtime.sizes import ceil_div, power_of_two
 from .specs import Gemm, Streamed, Tile, WeightTile
 
 SELF_ROUTED_SLOTS = 16
-"""Up to here the projections route for themselves, which saves a launch. No tile is smaller."""
+"""The most slots that the projections can route for themselves. No tile is smaller."""
+_FEW_PROGRAMS = 128
 # Shared memory that a plain kernel needs beside its stages.
 _SPARE_BYTES = 8 << 10
 
@@ -29,6 +30,17 @@ def projections(device: Device, load: Load, up: Gemm, down: Gemm) -> tuple[Strea
     # DRAM idles between the projections, which counts where they are short.
     early = program_count(load, second, down) <= 4 * device.sm_count
     return _streamed(device, load, up), replace(second, early=early)
+
+
+def self_routed(load: Load, slots: int, tile: Tile, up: Gemm) -> bool:
+    """Whether the projections route for themselves, which saves a launch.
+
+    They then have programs for each slot, and those of an expert's later slots have no work. Where
+    there are many such programs, routing first is faster.
+    """
+    if not isinstance(tile, Streamed) or slots > SELF_ROUTED_SLOTS:
+        return False
+    return load.rows_per_expert == 1 or program_count(load, tile, up) <= _FEW_PROGRAMS
 
 
 def program_count(load: Load, tile: Tile, gemm: Gemm) -> int:
