@@ -103,17 +103,20 @@ class Layer:
         options = _QUANTIZATIONS[self.quantization]
         return lambda *t: function(*t[:5], **dict(zip(_SCALES, t[5:], strict=False)), **options)
 
-    def peers(self) -> dict[str, Callable[[], Function]]:
+    def peers(self, training: bool = False) -> dict[str, Callable[[], Function]]:
+        found: dict[str, Callable[[], Function]] = {}
         if self.quantization == "none":
-            return {
+            found = {
                 "grouped_mm": lambda: moe_peers.grouped_mm,
                 "compile": peers.compiled(moe_peers.grouped_mm),
                 "liger": moe_peers.liger,
-                "sonic": moe_peers.sonic,
+                "sonic": partial(moe_peers.sonic, training),
             }
-        if self.quantization == "token":
-            return {"compile": peers.compiled(moe_peers.scaled_grouped_mm)}
-        return {}
+        elif self.quantization == "token":
+            found = {"compile": peers.compiled(moe_peers.scaled_grouped_mm)}
+        if not training:  # vLLM has no backward pass.
+            found["vllm"] = lambda: self.on_inputs(moe_peers.vllm())
+        return found
 
     def case(self, ours: Function) -> Case:
         fp8 = self.quantization != "none"
@@ -146,7 +149,7 @@ class Layer:
         return replace(
             forward,
             inputs=inputs,
-            peers={**forward.peers, "sonic": partial(moe_peers.sonic, training=True)},
+            peers=self.peers(training=True),
             output_grads=1,
             bytes_moved=2 * forward.bytes_moved + written,
             flops=3 * forward.flops,

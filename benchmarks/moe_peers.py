@@ -1,5 +1,9 @@
 """Rival mixtures of experts with SiLU. They take x, w1, w2, the routing, and any weight scales."""
 
+import os
+from typing import Any
+from unittest import mock
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -77,6 +81,24 @@ def sonic(training: bool = False) -> Function:
         routing = (top_k, *orders, None, False, swiglu)
         hidden = up(x, w1.permute(1, 2, 0), None, starts, slots, *routing, not training, True)
         result: Tensor = down(*hidden, w2.permute(1, 2, 0), None, weights, starts, tokens, *routing)
+        return result
+
+    return run
+
+
+def vllm() -> Function:
+    """vLLM's Triton experts, with the tiles that it ships. It takes the keywords that ours does."""
+    # Importing it changes the environment and turns cuDNN's attention off, for later cases too.
+    cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        with mock.patch.dict(os.environ):
+            experts = require("vllm.model_executor.layers.fused_moe.fused_moe", "fused_experts")
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(cudnn)
+    fp8 = require("vllm.model_executor.layers.fused_moe.config", "fp8_w8a8_moe_quant_config")
+
+    def run(*tensors: Tensor, **scaling: Any) -> Tensor:
+        result: Tensor = experts(*tensors, quant_config=fp8(**scaling) if scaling else None)
         return result
 
     return run

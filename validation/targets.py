@@ -92,6 +92,7 @@ def _over_bf16(measurement: Measurement, every: Cases) -> float:
 _LEAD = Metric("Over the fastest peer", lambda m, _: lead(_contested(m)))
 _FLASHINFER = Metric("Over FlashInfer", lambda m, _: median(derive.speedup(m, "flashinfer")))
 _COMPILE = Metric("Over `torch.compile`", lambda m, _: median(derive.speedup(m, "compile")))
+_VLLM = Metric("Over vLLM", lambda m, _: median(derive.speedup(m, "vllm")))
 _COPY = Metric("Of copy bandwidth", lambda m, _: median(derive.ceiling_share(m)), "%")
 _LOOP = Metric("Over eager, in a loop", _loop_speedup)
 _BF16 = Metric("Over our bf16", _over_bf16)
@@ -118,6 +119,7 @@ _SHORT_LORA = "The step with LoRA, 512 tokens", r"LoraLlamaStep\(.*, 0\.0, 512, 
 _LONG_LORA = "The same, 2,048 tokens", r"LoraLlamaStep\(.*, 0\.0, 2048, 'all'"
 _LOGPROBS = "`linear_logprobs`, 2,048 and 8,192 rows", r"LinearLogprobs\("
 _MOE_TRAINING = "`fused_moe` forward + backward, Qwen3, M = 4,096", r"Qwen3MoETraining\(.*'uniform'"
+_MOE_DECODING = r"\w+MoEFP8(Decoding\(|\(64,.*'block')"
 _MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
 
 TARGETS = [
@@ -172,6 +174,7 @@ TARGETS = [
         Target(f"Those in FP8, by {kind}", rf"\w+MoEFP8\(.*'{kind}'", 1.5, _BF16, 6, mean=True)
         for kind in ("tensor", "token", "block")
     ),
+    Target("In block FP8, 8 to 64 tokens", _MOE_DECODING, 1, _VLLM, 8),
     Target(*_MOE_TRAINING, 1.1, _LEAD),
     Target(*_MOE_TRAINING, 1, _MEMORY),
     Target("Qwen3-30B-A3B step, 8 layers, 4,096 tokens", r"Qwen3MoEStep\(", 1.2, _LEAD),

@@ -21,6 +21,7 @@ _LIBRARIES = (
     "flashinfer-python",
     "quack-kernels",
     "sonic-moe",
+    "vllm",
     "transformers",
 )
 _ASK_TORCH = """
