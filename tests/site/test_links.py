@@ -242,6 +242,19 @@ def test_compiled_code_is_found_by_its_kernel_its_case_and_its_commit(browser, p
     assert cases("nonesuch") == set()
 
 
+def test_a_filter_keeps_a_case_in_every_table(browser, published):
+    def rows(words):
+        browser.open(published.site.url(f"{OP.partition('?')[0]}?q={words}"))
+        browser.one("#charts")
+        shown = [row for row in browser.all("tr[data-case]") if row.is_displayed()]
+        return [row.get_attribute("data-case") for row in shown]
+
+    every = rows("")
+    assert every.count("bench_norm.Norm(64)") > 1
+    assert rows("norm_bwd") == every
+    assert rows("norm_bwd+(64)") == [case for case in every if case.endswith("(64)")]
+
+
 def test_a_records_constants_share_a_line():
     constants = {"num_warps": "4", "TILE.rows": "64", "TILE.stages": "3", "PDL": "True"}
     assert constant_lines(constants) == ["num_warps 4, PDL True", "TILE: rows 64, stages 3"]

@@ -16,6 +16,11 @@ def op_link(view: View, op: Op, **query: str | None) -> str:
     return _link(f"ops/{names.slug(op.name)}.html", track=view.id, **query)
 
 
+def case_link(view: View, case: str) -> str:
+    """From the page of the case's own op."""
+    return _link("", track=view.id, case=case)
+
+
 def step_link(view: View, alarm: Alarm) -> str:
     """It leads to that case, metric and commit."""
     case, series = alarm.effect.case, alarm.series

@@ -26,6 +26,13 @@ def row_words(view: View, op: Op, row: Row) -> str:
     return _joined(_of_row(view, op, row))
 
 
+def case_words(view: View, op: Op, row: Row) -> str:
+    """For the op's own page, whose rows have the case's name already."""
+    return _joined(
+        text for text in (*_of_row(view, op, row), row.newest.commit) if text != row.name
+    )
+
+
 def op_words(view: View, op: Op) -> str:
     commits = (result.commit for result in view.newest_results(op))
     return _joined(
