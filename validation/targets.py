@@ -58,14 +58,20 @@ class Target:
         return value <= self.aim if self.metric.lower_is_better else value >= self.aim
 
 
+_FASTEST_KNOWN = {
+    r"(FullLlama|LoraLlama|MoE)Step\(": "compile_liger",
+    r"MoETraining\(": "sonic",
+    r"MoE\((1|64),": "vllm",
+}
+"""A lead in these cases counts only where that peer ran."""
+
+
 def _contested(measurement: Measurement) -> Measurement:
     if not derive.peers(measurement):
         raise KeyError("no peer ran")
-    is_step = measurement.case.suite.endswith(("FullLlamaStep", "LoraLlamaStep", "MoEStep"))
-    if is_step and "compile_liger" not in measurement.timings:
-        raise KeyError("the fastest peer that we know of did not run")
-    if measurement.case.suite.endswith("MoETraining") and "sonic" not in measurement.timings:
-        raise KeyError("SonicMoE did not run")
+    for cases, peer in _FASTEST_KNOWN.items():
+        if re.search(cases, str(measurement.case)) and peer not in measurement.timings:
+            raise KeyError(f"{peer} did not run")
     return measurement
 
 

@@ -47,6 +47,18 @@ def test_a_steps_aim_needs_the_compiled_peer(peer, expected):
     assert target.value({str(case): replace(measured, case=case)}) == expected
 
 
+@pytest.mark.parametrize(
+    ("suite", "tokens", "peer"), [("Qwen3MoE", 64, "vllm"), ("Qwen3MoETraining", 4096, "sonic")]
+)
+def test_the_experts_aims_need_their_fastest_peer(suite, tokens, peer):
+    case = CaseId(f"bench_moe.{suite}", {"M": tokens, "routing": "uniform"}, "1")
+    for name, expected in (("compile", None), (peer, 2)):
+        (measured,) = cases(1, ours=1, eager=9, **{name: 2}).values()
+        every = {str(case): replace(measured, case=case)}
+        target = next(target for target in TARGETS if target.measured(every))
+        assert target.value(every) == expected
+
+
 def test_the_page_is_what_the_committed_results_give():
     status = ["git", "status", "--porcelain", "results"]
     if subprocess.run(status, cwd=performance.ROOT, capture_output=True).stdout:
