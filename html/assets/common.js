@@ -103,11 +103,15 @@ function applyFilters(alsoWanted = () => true) {
   for (const section of document.querySelectorAll("[data-track]")) {
     section.hidden = track !== "" && section.dataset.track !== track;
   }
+  const wordsOfCase = new Map();
   for (const item of document.querySelectorAll("[data-filtered]")) {
     const cells = item.cells ? [...item.cells] : [item];
+    // A case has a row in several of a card's tables, and only the first has its words.
+    const words = item.dataset.filtered || wordsOfCase.get(item.dataset.case);
+    if (item.dataset.case) wordsOfCase.set(item.dataset.case, words);
     // What a group's items have in common stands once, on the group.
     const shared = [item.closest("[data-case]")?.dataset.case, item.closest("[data-group]")?.dataset.group];
-    const text = [item.dataset.filtered, ...shared, cells[0].title, ...cells.map((cell) => cell.textContent)].join(" ");
+    const text = [words, ...shared, cells[0].title, ...cells.map((cell) => cell.textContent)].join(" ");
     item.hidden = !(passesFilter(text) && alsoWanted(item));
   }
   const hasMatch = (part) => part.querySelector("[data-filtered]:not([hidden])");
