@@ -9,7 +9,15 @@ from benchmarks.references import moe as reference
 from kernelzoo.moe import routes
 from kernelzoo_bench.case import Draw
 
-from .moe_layers import POSITIONAL, QUANTIZATIONS, assert_right, error, layer, poison_free_memory
+from .moe_layers import (
+    POSITIONAL,
+    QUANTIZATIONS,
+    assert_right,
+    error,
+    layer,
+    poison_free_memory,
+    transposed,
+)
 from .promises import OpPromises, assert_same_bits, laid_out
 
 FP8 = torch.float8_e4m3fn
@@ -213,10 +221,10 @@ class TestFP8:
     @pytest.mark.parametrize("kind", ["stacked", "interleaved", "transposed"])
     @pytest.mark.parametrize("width", [160, 200, 256])
     def test_each_row_takes_its_own_blocks_scale(self, backend, width, kind):
-        """The up rows start within a block, and in a tile or between two; or with a block."""
+        """Stacked up rows start inside a block at 160 and 200. At 200 a tile's straddle two."""
         arguments = layer(backend.draw(), 2, 1, 2, 264, width, "block")
         if kind == "transposed":
-            arguments |= {name: arguments[name].mT.contiguous().mT for name in ("w1", "w2")}
+            arguments = transposed(arguments)
         check(arguments | {"interleaved": kind == "interleaved"})
 
     def test_results_have_the_dtype_of_x(self, backend, dtype):
