@@ -91,3 +91,22 @@ def quantize_fp8(
     scale = _scale(magnitudes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-3, -1)))
     each = scale.repeat_interleave(height, -2).repeat_interleave(width, -1)
     return quantized(x / each[..., :rows, :columns]), scale
+
+
+def spread(scale: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:
+    each = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return each[: shape[0], : shape[1]]
+
+
+def through_fp8(x: Tensor, static: Tensor | None, granularity: str | Sequence[int]) -> Tensor:
+    """Return the values that x has once quantised. Scales and their division are always fp32."""
+    if x.numel() == 0:
+        return x
+    if static is None:
+        values, scale = quantize_fp8(x.float(), granularity=granularity)
+    else:
+        scale = static.float().reshape(1, 1)
+        values = quantized(x.float() / scale)
+    if not isinstance(granularity, str):
+        scale = spread(scale, granularity, x.shape)
+    return values.to(torch.promote_types(x.dtype, torch.float32)) * scale

@@ -8,29 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .fp8 import quantize_fp8, quantized
+from .fp8 import spread, through_fp8
 from .mlp import ACTIVATIONS
 
 _BLOCK = 128
-
-
-def _spread(scale: Tensor, block: Sequence[int], shape: Sequence[int]) -> Tensor:
-    each = scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
-    return each[: shape[0], : shape[1]]
-
-
-def _through_fp8(x: Tensor, static: Tensor | None, granularity: str | Sequence[int]) -> Tensor:
-    """Return the values that x has once quantised. Scales and their division are always fp32."""
-    if x.numel() == 0:
-        return x
-    if static is None:
-        values, scale = quantize_fp8(x.float(), granularity=granularity)
-    else:
-        scale = static.float().reshape(1, 1)
-        values = quantized(x.float() / scale)
-    if not isinstance(granularity, str):
-        scale = _spread(scale, granularity, x.shape)
-    return values.to(torch.promote_types(x.dtype, torch.float32)) * scale
 
 
 def _hidden(both: Tensor, activation: str, limit: float | None, interleaved: bool | None) -> Tensor:
@@ -87,19 +68,19 @@ def fused_moe(
         rows: Tensor, w: Tensor, scale: Tensor | None, bias: Tensor | None, expert: int
     ) -> Tensor:
         if scale is not None:
-            own = _spread(scale[expert], block_shape, w.shape) if block_shape else scale[expert]
+            own = spread(scale[expert], block_shape, w.shape) if block_shape else scale[expert]
             w = w.to(rows.dtype) * own
         product = rows @ w.T if bias is None else bias[expert].to(w.dtype).addmm(rows, w.T)
         return product.to(dtype)
 
     if w1_scale is not None:
-        x = _through_fp8(x, a1_scale, granularity)
+        x = through_fp8(x, a1_scale, granularity)
     hidden = []
     for expert, (tokens, _) in zip(experts, slots, strict=True):
         both = linear(x[tokens], first[expert], w1_scale, w1_bias, expert)
         hidden.append(_hidden(both, activation, limit, interleaved))
     if w2_scale is not None and hidden:
-        together = _through_fp8(torch.cat(hidden), a2_scale, granularity)
+        together = through_fp8(torch.cat(hidden), a2_scale, granularity)
         hidden = list(together.split([len(rows) for rows in hidden]))
     out = torch.zeros_like(x, dtype=torch.promote_types(dtype, torch.float32))
     for expert, (tokens, choices), rows in zip(experts, slots, hidden, strict=True):

@@ -16,6 +16,7 @@ from .moe.ops import fused_moe
 from .norm.ops import add_rms_norm, fused_add_rmsnorm, rms_norm
 from .rotary.ops import rope
 from .runtime.fast_paths import FastPathWarning
+from .scaled_mm.ops import fp8_gated_mlp, fp8_linear
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,8 @@ __all__ = [
     "cross_entropy",
     "fp8_ffn_gated",
     "fp8_ffn_residual",
+    "fp8_gated_mlp",
+    "fp8_linear",
     "fused_add_rmsnorm",
     "fused_moe",
     "gated_mlp",

@@ -230,6 +230,14 @@ class TestFP8:
     def test_results_have_the_dtype_of_x(self, backend, dtype):
         check(layer(backend.draw(), quantization="token", dtype=dtype))
 
+    @pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.float8_e8m0fnu])
+    @pytest.mark.parametrize("quantization", QUANTIZATIONS)
+    def test_scales_may_have_a_checkpoints_dtype(self, backend, quantization, kind):
+        arguments = layer(backend.draw(), quantization=quantization)
+        narrow = {name: own.to(kind) for name, own in arguments.items() if name.endswith("scale")}
+        expected = check(arguments | {name: own.float() for name, own in narrow.items()})
+        assert_same_bits(kz.fused_moe(**arguments | narrow), expected)
+
     def test_weight_and_activation_scales_mix(self, backend):
         rows, whole = (layer(backend.draw(), quantization=q) for q in ("token", "static"))
         check(whole | {"w1_scale": rows["w1_scale"], "a1_scale": None})
@@ -275,7 +283,7 @@ class TestFP8:
         [
             ("tensor", {"w1_scale": None}, r"w1_scale is None; expected \[4, 1, 1\]"),
             ("tensor", {"w2_scale": torch.ones(4, 2, 1)}, "w2_scale has shape"),
-            ("tensor", {"w2_scale": torch.ones(4, 1, 1).half()}, "w2_scale has dtype"),
+            ("tensor", {"w2_scale": torch.ones(4, 1, 1).double()}, "w2_scale has dtype"),
             ("tensor", {"w2": torch.ones(4, 48, 32).half()}, "w2 has dtype"),
             ("tensor", {"a1_scale": torch.ones(5, 1)}, "a1_scale has shape"),
             ("token", {"a2_scale": torch.ones(1)}, "a2_scale is given with"),

@@ -12,7 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import kernelzoo as kz
 from kernelzoo_bench.case import Draw
 
-from . import fp8_blocks
+from . import fp8_blocks, fp8_layers
 from .moe_layers import layer, with_biases
 from .ranks import COUNTS, DEVICE, check_on_ranks
 
@@ -168,6 +168,13 @@ def fp8_and_experts(mesh):
     rows = {name: spread(named[name], mesh, Shard(0)) for name in ("x", "residual")}
     expected = kz.fp8_ffn_residual(**named).clone()
     torch.testing.assert_close(whole(kz.fp8_ffn_residual(**named | rows)), expected)
+    for op, (x, *weights) in [
+        (kz.fp8_linear, fp8_layers.linear_inputs(draw, (5, 3), 144, 40)),
+        (kz.fp8_gated_mlp, fp8_layers.mlp_inputs(draw, (5, 3), 144, 40)),
+    ]:
+        for axis in (0, 2):
+            out = op(spread(x, mesh, Shard(axis)), *weights)
+            torch.testing.assert_close(whole(out), op(x, *weights))
     named = layer(draw, 9, 2, 7, 144, 32, "none", torch.float32)
     for split in (("w1", "w2"), ("hidden_states", "topk_ids")):
         sharded = {name: spread(named[name], mesh, Shard(0)) for name in split}

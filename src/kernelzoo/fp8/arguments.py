@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.device import describe
 from ..runtime.layout import row_count
 
 FP8 = torch.float8_e4m3fn
+UE8M0 = torch.float8_e8m0fnu
+"""A power of two in a byte."""
+SCALE_DTYPES = (*checks.FLOATS, UE8M0)
+"""Those in which checkpoints store their weights' scales."""
 UNIT = 16
 """Widths are multiples of this: the bytes in one load."""
 BUFFERS = ("out", "input_scratch", "hidden_scratch")
@@ -40,6 +45,15 @@ class Block(NamedTuple):
 
 Scales = tuple[float, float, float, float]
 """up_alpha, down_alpha, input_scale and hidden_scale."""
+
+
+def require_fp8(what: str, place: torch.device) -> None:
+    device = describe(place)
+    if device and device.index is not None and not device.fp8:
+        raise RuntimeError(
+            f"{what} need compute capability 8.9 or later; {place} has {device.capability / 10}. "
+            "Use bf16 or fp16 weights"
+        )
 
 
 def checked_scales(up_alpha: Any, down_alpha: Any, input_scale: Any, hidden_scale: Any) -> Scales:

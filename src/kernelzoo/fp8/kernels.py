@@ -28,7 +28,7 @@ def _corner(rows, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.conste
 
 
 @triton.jit
-def _operand(
+def operand(
     ptr, stride, first, end, COUNT: tl.constexpr, FOLD: tl.constexpr, BLOCK_K: tl.constexpr
 ):
     """Return the pointers, K indices and row mask of an operand's first K step."""
@@ -38,6 +38,18 @@ def _operand(
     if FOLD > 1:
         k += index // COUNT * BLOCK_K
     return ptr + row * stride + k, k, row < end
+
+
+@triton.jit
+def unfolded(acc, FOLD: tl.constexpr):
+    """Add up the blocks of a folded GEMM whose ranges of K match."""
+    CHANNELS: tl.constexpr = acc.shape[0] // FOLD
+    TOKENS: tl.constexpr = acc.shape[1] // FOLD
+    if FOLD > 1:
+        row, column = tl.arange(0, CHANNELS * FOLD), tl.arange(0, TOKENS * FOLD)
+        matching = tl.where(row[:, None] // CHANNELS == column[None, :] // TOKENS, acc, 0.0)
+        acc = tl.sum(tl.sum(matching.reshape((FOLD, CHANNELS, FOLD, TOKENS)), 2), 0)
+    return acc
 
 
 @triton.jit
@@ -69,8 +81,8 @@ def _gemm(
     if PDL and PREFETCH:
         if first_token == 0:
             prefetch_span(weight_ptr, first_channel * K, CHANNELS * K, WIDTH * K)
-    weights = _operand(weight_ptr, K, first_channel, WIDTH, CHANNELS, FOLD, BLOCK_K)
-    xs = _operand(x_ptr, x_stride, first_token, rows, TOKENS, FOLD, BLOCK_K)
+    weights = operand(weight_ptr, K, first_channel, WIDTH, CHANNELS, FOLD, BLOCK_K)
+    xs = operand(x_ptr, x_stride, first_token, rows, TOKENS, FOLD, BLOCK_K)
     acc = tl.zeros((CHANNELS * FOLD, TOKENS * FOLD), tl.float32)
     running = tl.zeros_like(acc)
     gdc_wait(PDL)
@@ -85,10 +97,7 @@ def _gemm(
             if start // (FOLD * BLOCK_K) % PROMOTE_EVERY == PROMOTE_EVERY - 1:
                 acc, running = acc + running, tl.zeros_like(acc)
     acc = acc + running if PROMOTE_EVERY > 0 else running
-    if FOLD > 1:
-        row, column = tl.arange(0, CHANNELS * FOLD), tl.arange(0, TOKENS * FOLD)
-        matching = tl.where(row[:, None] // CHANNELS == column[None, :] // TOKENS, acc, 0.0)
-        acc = tl.sum(tl.sum(matching.reshape((FOLD, CHANNELS, FOLD, TOKENS)), 2), 0)
+    acc = unfolded(acc, FOLD)
     channel, token = first_channel + tl.arange(0, CHANNELS), first_token + tl.arange(0, TOKENS)
     return acc, channel[:, None], token[None, :]
 

@@ -14,7 +14,7 @@ from ..runtime.dispatch import empty
 from ..runtime.launcher import Chain, Launch
 from ..runtime.sizes import ceil_div
 from . import kernels, tiles
-from .arguments import BUFFERS, FP8, UNIT, Block, Scales
+from .arguments import BUFFERS, FP8, UNIT, Block, Scales, require_fp8
 from .tiles import GemmShape, Streamed, Tile
 
 Again = Callable[[Block, Scales], Tensor]
@@ -30,11 +30,7 @@ def block(device: Device, named: dict[str, Tensor], again: Again) -> Callable[..
     `again` runs a block that has copies in place of the tensors that kernels cannot read.
     """
     example = Block(**named)
-    if device.index is not None and not device.fp8:
-        raise RuntimeError(
-            "the FP8 blocks need a GPU of compute capability 8.9 or later; "
-            f"{example.x.device} has {device.capability / 10}"
-        )
+    require_fp8("the FP8 blocks", example.x.device)
     on_copies = partial(_on_copies, again, tuple(named))
     if unreadable := _unreadable(example):
         return partial(on_copies, unreadable)

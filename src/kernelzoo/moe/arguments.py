@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..fp8.arguments import FP8
+from ..fp8.arguments import FP8, SCALE_DTYPES, require_fp8
 from ..fp8.quantize_launch import Quantize
 from ..mlp import activation_ops
 from ..runtime import checks
-from ..runtime.device import describe
 from ..runtime.layout import dense_and_aligned
 from ..runtime.op_routes import records_gradient
 from ..runtime.sizes import ceil_div
@@ -54,7 +53,7 @@ class Call(NamedTuple):
 def check(call: Call, options: Options) -> None:
     """All but `global_num_experts`, whose meaning depends on the ranks."""
     dtypes: list[tuple[torch.dtype, ...]] = [checks.FLOATS, *[(*checks.FLOATS, FP8)] * 2]
-    dtypes += [checks.FLOATS, _INTEGERS, _INTEGERS, *[(torch.float32,)] * len(_SCALES)]
+    dtypes += [checks.FLOATS, _INTEGERS, _INTEGERS, *[SCALE_DTYPES] * len(_SCALES)]
     dtypes += [checks.FLOATS] * 2
     checks.typed_tensors(
         {
@@ -190,12 +189,8 @@ def check_differentiable(call: Call, options: Options) -> None:
 
 
 def check_device(call: Call) -> None:
-    device = describe(call.w1.device)
-    if call.w1.dtype == FP8 and device and device.index is not None and not device.fp8:
-        raise RuntimeError(
-            f"FP8 experts need compute capability 8.9 or later; {call.w1.device} has "
-            f"{device.capability / 10}. Use bf16 or fp16 weights"
-        )
+    if call.w1.dtype == FP8:
+        require_fp8("FP8 experts", call.w1.device)
 
 
 def chunk_tokens(call: Call, options: Options) -> int:
@@ -208,7 +203,7 @@ def weights_of(call: Call, options: Options) -> Weights:
     if call.w1_scale is not None:
         scaling = "group" if options.block_shape else "tensor"
         scaling = "token" if options.per_act_token_quant else scaling
-    scales = call.w1_scale, call.w2_scale, _single(call.a2_scale)
+    scales = _in_fp32(call.w1_scale), _in_fp32(call.w2_scale), _single(call.a2_scale)
     # The persistent kernels are compiled for aligned biases.
     biases = [b if b is None else dense_and_aligned(b) for b in (call.w1_bias, call.w2_bias)]
     activation, limit, interleaved = options.activation, options.limit, options.interleaved
@@ -241,4 +236,9 @@ def tokens_of(
 
 
 def _single(scale: Tensor | None) -> Tensor | None:
-    return scale.reshape(()) if scale is not None and scale.dim() else scale
+    return _in_fp32(scale.reshape(()) if scale is not None and scale.dim() else scale)
+
+
+def _in_fp32(scale: Tensor | None) -> Tensor | None:
+    """The kernels read only fp32 scales. Each of the other types converts to that exactly."""
+    return scale if scale is None or scale.dtype == torch.float32 else scale.float()

@@ -9,10 +9,10 @@ from torch import Tensor
 from ..fp8.arguments import FP8
 from ..runtime import checks
 from ..runtime.op_routes import records_gradient
+from ..runtime.refusals import FP8_REFUSAL, refuse_gradients
 from . import arguments, routes
 from .arguments import Call, Options
 from .formats import Weights
-from .gradients import FP8_REFUSAL, refuse_gradients
 from .parts import Experts, PrepareFinalize
 
 

@@ -14,10 +14,10 @@ from ..runtime.op_routes import (
     records_gradient,
     take_saved,
 )
+from ..runtime.refusals import FP8_REFUSAL, refuse_gradients
 from . import plans, sharding
 from .arguments import Call, Options
 from .formats import Gradients
-from .gradients import FP8_REFUSAL, refuse_gradients
 from .plans import Forward
 
 _TENSORS = len(Call._fields)

@@ -45,7 +45,7 @@ def _route(tokens: Tokens, experts: int) -> tuple[Tensor, list[int], Tensor]:
 
 def standard(tokens: Tokens, weights: Weights, out: Tensor, projected: Tensor | None) -> None:
     slots, counts, positions = _route(tokens, len(weights.w1))
-    x = _values(tokens.x, tokens.scale, weights.scaling)[slots // positions.shape[1]]
+    x = dequantized(tokens.x, tokens.scale, weights.scaling)[slots // positions.shape[1]]
     rows = _experts(x, counts, weights, tokens.dtype, projected)
     combine(rows, positions, tokens.topk_weights, out)
 
@@ -95,13 +95,13 @@ def backward(
 
 def batched(batches: Batches, weights: Weights) -> Tensor:
     used = torch.arange(batches.x.shape[1]) < batches.counts[:, None]
-    x = _values(batches.x, batches.scale, weights.scaling)[used]
+    x = dequantized(batches.x, batches.scale, weights.scaling)[used]
     result = torch.empty_like(batches.x, dtype=batches.dtype)
     result[used] = _experts(x, used.sum(1).tolist(), weights, batches.dtype)
     return result
 
 
-def _values(tensor: Tensor, scale: Tensor | None, scaling: str) -> Tensor:
+def dequantized(tensor: Tensor, scale: Tensor | None, scaling: str) -> Tensor:
     if scale is None:
         return tensor
     if scaling == "group":
@@ -117,7 +117,7 @@ def _gemms(x: Tensor, counts: list[int], w: Tensor, scale: Tensor | None, scalin
             own = None if scale is None else scale[expert]
             if own is not None and scaling == "group":
                 own = own.repeat_interleave(GROUP, 0)[: w.shape[1]]
-            results.append(rows.double() @ _values(w[expert], own, scaling).double().T)
+            results.append(rows.double() @ dequantized(w[expert], own, scaling).double().T)
     return torch.cat(results)
 
 
@@ -168,6 +168,6 @@ def _experts(
         kept[: len(projected)] = projected
     hidden = _hidden(projected, weights)
     if scaling:
-        hidden = _values(*quantize(hidden, scaling, weights.a2_scale), scaling)
+        hidden = dequantized(*quantize(hidden, scaling, weights.a2_scale), scaling)
     rows = _gemms(hidden, counts, weights.w2, weights.w2_scale, scaling)
     return (rows + _biases(weights.w2_bias, counts)).to(dtype)

@@ -20,7 +20,7 @@ from .triton_internals import known_release, unknown_release_text
 _FOLDERS = {90: "hopper"}
 """By compute capability."""
 _SLOWER = (
-    "so large calls of gated_mlp, linear_cross_entropy, the FP8 blocks, fused_moe and a patched "
+    "so large calls of gated_mlp, linear_cross_entropy, the FP8 ops, fused_moe and a patched "
     "model's linear layers run on slower, general kernels"
 )
 

@@ -45,7 +45,8 @@ from .transforms import refuse_tangents, transformable
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
 
-_FP8 = torch.float8_e4m3fn
+_AS_BYTES = {torch.float8_e4m3fn: torch.uint8, torch.float8_e8m0fnu: torch.int8}
+_FROM_BYTES = {byte: own for own, byte in _AS_BYTES.items()}
 
 # The bodies of the functions that pick a route. They are compiled with each op's own parameters,
 # as `dataclasses` compiles an `__init__`. One generic function of `*arguments` would add a tenth to
@@ -80,14 +81,14 @@ def inference_op(
 ) -> Decorator:
     """Define an op whose outputs carry no gradient. Its extras are optional tensors.
 
-    With `fp8_as_bytes`, float8 arguments cross the custom op as uint8, since
+    With `fp8_as_bytes`, float8 arguments cross the custom op as integers, since
     `torch.library.opcheck` cannot compare float8.
     """
     signature = Signature.parse(schema)
 
     def define(run: Function) -> Function:
         def run_on_bytes(*arguments: Any) -> Any:
-            return run(*_viewed(arguments, torch.uint8, _FP8))
+            return run(*_viewed(arguments, _FROM_BYTES))
 
         custom_op = _register(schema, run_on_bytes if fp8_as_bytes else run, fake)
         written = signature.written
@@ -101,7 +102,7 @@ def inference_op(
                 value.detach() if isinstance(value, Tensor) and place not in written else value
                 for place, value in enumerate(arguments)
             ]
-            return custom_op(*(_viewed(inputs, _FP8, torch.uint8) if fp8_as_bytes else inputs))
+            return custom_op(*(_viewed(inputs, _AS_BYTES) if fp8_as_bytes else inputs))
 
         routed = _router(_INFERENCE, signature, _extras(run), run=run, traced=traced)
         return routed
@@ -288,5 +289,8 @@ def _adapted(function: Function) -> Function:
     return call
 
 
-def _viewed(values: Iterable[Any], old: torch.dtype, new: torch.dtype) -> list[Any]:
-    return [v.view(new) if isinstance(v, Tensor) and v.dtype == old else v for v in values]
+def _viewed(values: Iterable[Any], dtypes: dict[torch.dtype, torch.dtype]) -> list[Any]:
+    return [
+        v.view(dtypes[v.dtype]) if isinstance(v, Tensor) and v.dtype in dtypes else v
+        for v in values
+    ]

@@ -262,6 +262,22 @@ def mma(acc, pipeline, position, first, end, TILE: gl.constexpr, WARPGROUP: gl.c
 
 
 @jit
+def mma_columns(acc, pipeline, stage, FIRST: gl.constexpr, TILE: gl.constexpr, WARPGROUP):
+    """Return one full stage's product, with as many of its columns as `acc` has, from the FIRST on.
+
+    The last columns release the stage. Neither operand is transposed.
+    """
+    PTX: gl.constexpr = _wgmma_ptx(len(acc), acc[0].shape[1], TILE.element, False, False)
+    start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
+    left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES + 128 * FIRST) // 16
+    acc = _update(acc, PTX, (left, right, gl.to_tensor(0)))
+    acc = _update(acc, "wgmma.wait_group.sync.aligned 0;", ())
+    if 2 * BOX_BYTES + 128 * (FIRST + len(acc) * acc[0].shape[1]) == TILE.stage_bytes:
+        _release(pipeline, stage + 1, gl.to_tensor(True), TILE)
+    return acc
+
+
+@jit
 def drain(acc, pipeline, position, steps, TILE: gl.constexpr):
     acc = _update(acc, "wgmma.wait_group.sync.aligned 0;", ())
     _release(pipeline, position[0], steps > 0, TILE)

@@ -1,4 +1,4 @@
-"""Where experts have no backward pass, asking for one is an error, and never a silent zero."""
+"""Where an op has no backward pass, asking for one is an error, and never a silent zero."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..runtime.dispatch import NAMESPACE
+from .dispatch import NAMESPACE
 
 FP8_REFUSAL = (
-    "kernelzoo's mixture of experts is forward only with FP8 weights, and a gradient was asked "
-    "for. To train, or to pass a gradient through these experts, use bf16 or fp16 weights"
+    "kernelzoo's ops are forward only with FP8 weights, and a gradient was asked for. To train, or "
+    "to pass a gradient through this layer, use bf16 or fp16 weights. With a patched FP8 model, "
+    "call model.train() first"
 )
 
 
@@ -38,7 +39,8 @@ class _Refusal(torch.autograd.Function):
         return None, None, *[_refuse(grad).to(dtype).expand(shape) for shape, dtype in ctx.forms]
 
 
-# An op, because `torch.compile` traces a backward pass that may never run.
+# An op, because `torch.compile` traces a backward pass that may never run. Exported programs
+# hold its name, so it serves the other FP8 ops under that too.
 @torch.library.custom_op(f"{NAMESPACE}::fused_moe_backward", mutates_args=())
 def _refuse(grad: Tensor) -> Tensor:
     raise NotImplementedError(FP8_REFUSAL)
