@@ -4,6 +4,7 @@ from . import moe, nn, optim
 from .fp8.ops import fp8_ffn_gated, fp8_ffn_residual
 from .fp8.quantize_ops import quantize_fp8
 from .integrations.classes import unpatch
+from .integrations.conversion import to_fp8
 from .integrations.experts import register_experts
 from .integrations.patching import patch
 from .integrations.trl_head import patch_trl
@@ -44,5 +45,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "to_fp8",
     "unpatch",
 ]

@@ -11,12 +11,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from . import causal_lm, decoder_layer, experts, mlps, norms, rotary
+from . import causal_lm, compressed, decoder_layer, experts, fp8_linears, mlps, norms, rotary
 from .forwards import RECIPE, STOCK
 from .probing import Mismatch, isolated
 from .wrappers import bound_forward_cell
 
 PARTS: dict[str, Any] = {
+    "fp8": fp8_linears,
     "loss": causal_lm,
     "experts": experts,
     "norm": norms,
@@ -53,6 +54,7 @@ def unpatch(model: Module) -> None:
         if stock := vars(type(module)).get(STOCK):
             _become(module, stock)
             vars(module).pop(RECIPE, None)
+    compressed.put_back(model)
 
 
 def has_foreign_forward(module: Module) -> bool:

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..fp8.arguments import FP8, SCALE_DTYPES
 from ..mlp.activations import SWIGLUOAI_ALPHA
 from ..moe.arguments import SWIGLUOAI_LIMIT
+from ..moe.formats import GROUP
 from ..moe.ops import fused_moe
 from ..runtime import checks
 from ..runtime.op_routes import records_gradient
 from ..runtime.sharding import is_dtensor
+from ..runtime.sizes import ceil_div
+from . import fp8_linears
 from .forwards import positional, stock_class
 from .mlps import FORMULAS, gate_and_up
 from .probing import Mismatch, first_match, recipe_of, replica
@@ -29,6 +33,7 @@ _TRAITS = {
 }
 _WEIGHTS = ("gate_up_proj", "down_proj")
 _BIASES = ("gate_up_proj_bias", "down_proj_bias")
+_SCALES = ("gate_up_proj_scale_inv", "down_proj_scale_inv")
 
 
 class Recipe(NamedTuple):
@@ -41,8 +46,12 @@ class Recipe(NamedTuple):
 
 def register_experts() -> str:
     """Let transformers take `experts_implementation="kernelzoo"`, and return that name."""
-    interface = importlib.import_module("transformers.integrations.moe").ExpertsInterface
-    interface.register(NAME, _registered_forward)
+    for module, interface in (
+        ("moe", "ExpertsInterface"),
+        ("finegrained_fp8", "FP8ExpertsInterface"),
+    ):
+        found = importlib.import_module(f"transformers.integrations.{module}")
+        getattr(found, interface).register(NAME, _registered_forward)
     return NAME
 
 
@@ -78,11 +87,7 @@ def _recipe(experts: Any) -> Recipe:
     for trait, wanted in _TRAITS.items():
         if getattr(experts, trait, wanted) != wanted:
             raise Mismatch(f"its {trait} is {not wanted}; expected {wanted}")
-    weights = {name: weight.dtype for name, weight in experts.named_parameters()}
-    names = _WEIGHTS + _BIASES * experts.has_bias
-    if weights.keys() != set(names) or not set(weights.values()) <= set(checks.FLOATS):
-        found = ", ".join(f"{name} in {dtype}" for name, dtype in weights.items())
-        raise Mismatch(f"it has {found}; expected {' and '.join(names)}, not quantised")
+    _check_weights(experts)
     inputs = gate_and_up(16)
     formulas = {
         (activation, limit): partial(_gating, activation, limit)
@@ -93,6 +98,28 @@ def _recipe(experts: Any) -> Recipe:
         if gating := first_match(theirs, formulas, inputs):
             return Recipe(*gating, interleaved)
     raise Mismatch("it computes something other than SwiGLU or GEGLU, or gpt-oss's SwiGLU")
+
+
+def _check_weights(experts: Any) -> None:
+    in_fp8 = hasattr(experts, _SCALES[0])
+    if in_fp8 and fp8_linears.fine_grained(experts) != "block":
+        raise Mismatch(f"it has a scale for each weight; expected blocks of {GROUP} by {GROUP}")
+    dtypes: dict[str, tuple[torch.dtype, ...]] = dict.fromkeys(_WEIGHTS, checks.FLOATS)
+    dtypes |= dict.fromkeys(_BIASES * experts.has_bias, checks.FLOATS)
+    if in_fp8:
+        dtypes |= dict.fromkeys(_WEIGHTS, (FP8,)) | dict.fromkeys(_SCALES, SCALE_DTYPES)
+    weights = {name: weight.dtype for name, weight in experts.named_parameters()}
+    if weights.keys() != dtypes.keys() or any(weights[name] not in dtypes[name] for name in dtypes):
+        found = ", ".join(f"{name} in {dtype}" for name, dtype in weights.items())
+        kind = "with FP8 weights" if in_fp8 else "not quantised"
+        raise Mismatch(f"it has {found}; expected {' and '.join(dtypes)}, {kind}")
+    for weight, scale in zip(_WEIGHTS, _SCALES * in_fp8, strict=False):
+        count, *sizes = getattr(experts, weight).shape
+        blocks = [count, *[ceil_div(size, GROUP) for size in sizes]]
+        if list(getattr(experts, scale).shape) != blocks:
+            raise Mismatch(
+                f"its {scale} is {list(getattr(experts, scale).shape)}; expected {blocks}"
+            )
 
 
 def _limits(experts: Module) -> list[float | None]:
@@ -123,13 +150,31 @@ def members(stock: Any) -> dict[str, Any]:
 
 
 def _run(experts: Any, recipe: Recipe, x: Tensor, index: Tensor, weights: Tensor) -> Any:
-    if is_dtensor(experts.gate_up_proj):
+    if is_dtensor(experts.gate_up_proj) or (_has_scales(experts) and fp8_linears.trains(experts)):
         return stock_class(experts).forward(experts, x, index, weights)
     return _fused(experts, recipe, x, index, weights)
 
 
+def _has_scales(experts: Any) -> bool:
+    return _SCALES[0] in experts._parameters
+
+
 def _fused(experts: Any, recipe: Recipe, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     w1, w2 = experts.gate_up_proj, experts.down_proj
+    if _has_scales(experts):
+        return fused_moe(
+            x,
+            w1,
+            w2,
+            weights,
+            index,
+            activation=recipe.activation,
+            w1_scale=experts.gate_up_proj_scale_inv,
+            w2_scale=experts.down_proj_scale_inv,
+            block_shape=(GROUP, GROUP),
+            limit=recipe.limit,
+            interleaved=recipe.interleaved,
+        )
     dtype, device = w1.dtype, x.device.type
     # On the few tokens of inference, casting all experts for autocast costs more than the call.
     if dtype == torch.float32 and records_gradient(x, weights, w1, w2) and not x.is_meta:
@@ -153,5 +198,5 @@ def _fused(experts: Any, recipe: Recipe, x: Tensor, index: Tensor, weights: Tens
     return out.to(x.dtype)
 
 
-def limit(experts: Module) -> None:
-    return None
+def limit(experts: Module) -> str | None:
+    return fp8_linears.IN_TRAINING if _has_scales(experts) and experts.training else None

@@ -16,7 +16,8 @@ from ..mlp.ops import gated_mlp
 from ..runtime.dispatch import is_unhooked
 from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors
-from . import adapters
+from ..scaled_mm.ops import fp8_gated_mlp
+from . import adapters, fp8_linears
 from .forwards import RECIPE, positional, stock_class
 from .probing import Mismatch, first_match, parameter_names, pattern, replica
 from .wrappers import (
@@ -149,6 +150,8 @@ def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
     if route == "stock":
         return stock_class(mlp).forward(mlp, x)
     if route == "activation":
+        if tensors := _in_fp8(recipe, linears, x):
+            return fp8_gated_mlp(x, *tensors, activation=recipe.activation)
         if layers := remembered_if_any(mlp._modules, as_block(linears, x)):
             return adapters.fused(layers, x, recipe.activation)[0]
         gate, up = _gate_and_up(
@@ -164,6 +167,18 @@ def run(mlp: Any, recipe: Recipe, x: Tensor) -> Any:
         return gated_mlp(x, *weights, activation=recipe.activation)
     column, row = route
     return row.leave(gated_mlp(column.enter(x), *weights, activation=recipe.activation))
+
+
+def _in_fp8(recipe: Recipe, linears: list[Any], x: Tensor) -> list[Tensor] | None:
+    """Return the weights and scales of `fp8_gated_mlp`, if that can take the layers' place."""
+    layers = fp8_linears.fusable(linears, x, together=len(linears) - 1)
+    if layers is None or any([layer.bias is not None for layer in layers]):  # noqa: C419
+        return None
+    pair = layers[:2] if len(layers) == 3 else fp8_linears.halves(layers[0])
+    if pair is None:
+        return None
+    gate, up = pair if recipe.gate_first else pair[::-1]
+    return [*gate[:2], *up[:2], *layers[-1][:2]]
 
 
 def _gate_and_up(recipe: Recipe, tensors: list[Tensor], axis: int) -> tuple[Tensor, Tensor]:
@@ -217,6 +232,10 @@ def limit(mlp: Any) -> str | None:
     linears = [mlp._modules[name] for name in recipe.linears]
     if any(map(adapters.is_adapted, linears)):
         return _adapters_limit(mlp, recipe, linears)
+    if all(map(fp8_linears.is_patched, linears)):
+        if mlp.training or _in_fp8(recipe, linears, torch.empty(0)):
+            return None  # In training mode, the layers have their own report.
+        return "its FP8 layers run one by one, since they have hooks, biases or unlike scales"
     obstacle = first_obstacle(mlp, recipe.linears)
     split = not obstacle and any(map(parallel_of, linears))
     if split and _route(mlp, recipe, linears, None) == "activation":

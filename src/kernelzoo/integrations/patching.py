@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module, ModuleList
 
 from ..runtime import checks
+from . import compressed, fp8_linears
 from .classes import PARTS, has_foreign_forward, patched_class, replace, unpatch
 from .probing import Mismatch, attempt, isolated, likeness
 from .report import Patch
@@ -22,6 +23,7 @@ def patch(
     rope: bool = True,
     loss: bool = True,
     experts: bool = True,
+    fp8: bool = True,
     keep_logits: bool = False,
 ) -> Patch:
     """Switch a transformers model to our kernels, in place, and report what was left and why.
@@ -29,9 +31,9 @@ def patch(
     A module is replaced only if its own `forward` computes what ours does on small test inputs.
     `model` may be wrapped, sharded or on the meta device. A second call replaces the first one's
     choices. With `loss`, a training step that is given labels returns no logits, unless
-    `keep_logits` asks for them.
+    `keep_logits` asks for them. `fp8` is for the linear layers of an FP8 checkpoint.
     """
-    parts = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "experts": experts}
+    parts = {"norm": norm, "mlp": mlp, "rope": rope, "loss": loss, "experts": experts, "fp8": fp8}
     for name, value in (parts | {"keep_logits": keep_logits}).items():
         checks.flag(name, value)
     parts["layer"] = norm  # It fuses the norms with what comes before and after them.
@@ -49,6 +51,7 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
     stacked = {layer for m in modules.values() if isinstance(m, ModuleList) for layer in m}
     replaced, skipped, any_candidate = {}, {}, False
     known: dict[Hashable, Any] = {}
+    held = compressed.set_aside(model, fp8_linears.recognise) if wanted["fp8"] else {}
     for name, module in reversed(modules.items()):  # A parent's probe asks about its children.
         if type(module).__module__.startswith((_OUR_PACKAGE, "torch.jit.")):
             continue
@@ -56,8 +59,8 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
         any_candidate |= part is not None or hasattr(module, "config")
         if part is None or not wanted[part] or (part == "layer" and module not in stacked):
             continue
-        if has_foreign_forward(module):
-            skipped[name] = "another library has replaced its forward; patch before that one does"
+        if reason := held.get(module) or _foreign_forward(module, part):
+            skipped[name] = reason
             continue
         # Experts that are modules of their own are many, and alike.
         key = likeness(module) if part in ("norm", "mlp") else name
@@ -66,14 +69,22 @@ def _replace_all(model: Module, wanted: dict[str, bool], keep_logits: bool) -> P
                 known[key] = attempt(PARTS[part].recognise, module)
             attempt(replace, module, part, keep_logits, known[key])
             replaced[name] = part
-        except Mismatch as reason:
-            skipped[name] = str(reason)
+        except Mismatch as mismatch:
+            skipped[name] = str(mismatch)
     if not any_candidate:
         raise ValueError(
             f"model is a {type(model).__name__} with no norm, MLP, attention or head; expected a "
             "transformer. kernelzoo.nn has modules to put into other models"
         )
     return Patch(model, dict(reversed(replaced.items())), dict(reversed(skipped.items())))
+
+
+def _foreign_forward(module: Module, part: str) -> str | None:
+    if not has_foreign_forward(module):
+        return None
+    if part == "fp8" and compressed.is_fp8(module):
+        return "compressed-tensors has decompressed it; patch before the model's first call"
+    return "another library has replaced its forward; patch before that one does"
 
 
 def _new(stock: type, part: str, offset: float, keep_logits: bool) -> object:

@@ -12,7 +12,10 @@ from ..linear.records import Layer
 from ..runtime.dispatch import is_eager, is_unhooked
 from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors, local
-from . import adapters, mlps
+from ..scaled_mm.arguments import Layer as FP8Layer
+from ..scaled_mm.ops import fp8_qkv
+from ..scaled_mm.tiles import FEW_TOKENS
+from . import adapters, fp8_linears, mlps
 from .forwards import StandIn
 from .norms import settings
 from .residual import Residual, add_route, normed
@@ -88,11 +91,12 @@ Ahead = tuple[Tensor, Tensor, dict[str, Any]]
 def project(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
     """Return None if nothing fuses."""
     children = attention._modules
+    if len(names) == 3 and (ahead := _in_fp8(norm, attention, names, x)):
+        return ahead
     adapted = [n for n, c in children.items() if type(c) is not Linear and adapters.is_adapted(c)]
     if not adapted and (is_compiling() or not x.requires_grad):
         return None
-    reachable = is_unhooked(attention) if is_compiling() else only_watches_output(attention)
-    if not remembered(attention, reachable and len(names) <= 3):
+    if not remembered(attention, _is_reachable(attention) and len(names) <= 3):
         return None
     linears, outputs = [children.get(name) for name in names], []
     if route := remembered_if_any(norm, _route(norm, attention, names, linears, x)):
@@ -114,6 +118,31 @@ def project(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahe
     return x, result, stand_ins
 
 
+def _is_reachable(attention: Any) -> bool:
+    return is_unhooked(attention) if is_compiling() else only_watches_output(attention)
+
+
+def _in_fp8(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahead | None:
+    """On few tokens, the three layers are too small to fill the GPU one by one."""
+    if type(attention._modules.get(names[0])) is Linear or not _is_reachable(attention):
+        return None
+    linears = [attention._modules.get(name) for name in names]
+    layers = fp8_linears.fusable(linears, x, together=3)
+    if (
+        layers is None
+        or x.numel() > FEW_TOKENS * x.shape[-1]
+        or len({*map(_bias_dtype, layers)}) > 1
+    ):
+        return None
+    result = norm(x)
+    outputs = zip(names, linears, fp8_qkv(result, layers), strict=True)
+    return x, result, {name: Computed(linear, result, out) for name, linear, out in outputs}
+
+
+def _bias_dtype(layer: FP8Layer) -> torch.dtype | None:
+    return None if layer.bias is None else layer.bias.dtype
+
+
 def _route(
     norm: Any, attention: Any, names: tuple[str, ...], linears: list[Any], x: Tensor
 ) -> tuple[Any, ...] | None:
@@ -130,6 +159,8 @@ def _route(
 
 def limit(norm: Any, attention: Any, names: tuple[str, ...]) -> str | None:
     if not any(map(adapters.is_adapted, attention.children())):
+        if any(map(fp8_linears.is_patched, attention.children())):
+            return None  # That fusion is for training, of which the FP8 layers' report speaks.
         reason = _obstacle(norm, attention, names)
         return reason and f"the projections are not fused with their norm, since {reason}"
     reason = adapters.unfused(attention, tuple(attention._modules))

@@ -16,7 +16,8 @@ class Patch:
 
     model: Module = field(repr=False)
     replaced: dict[str, str]
-    """The part of each patched module: "norm", "layer", "mlp", "experts", "rope" or "loss"."""
+    """The part of each patched module: "norm", "layer", "mlp", "experts", "rope", "loss" or
+    "fp8"."""
     skipped: dict[str, str]
     """For each module that was asked for and left as it was: why."""
 
