@@ -1,10 +1,11 @@
-"""One fine-tuning step of Llama 3.1 8B."""
+"""One fine-tuning step of Llama 3.1 8B, and one decoded token."""
 
 from dataclasses import replace
 
 from kernelzoo_bench.asv.benchmark import WallClockBenchmark
 from kernelzoo_bench.workload import Workload
 
+from . import decoding
 from .fine_tuning import LLAMA, Lora
 from .steps import step
 
@@ -56,3 +57,21 @@ class LoraLlamaStep(WallClockBenchmark):
     def case(self, model: str, rank: int, dropout: float, sequence: int, kernels: str) -> Workload:
         workload = step(model, None, 1, sequence, kernels, Lora(rank, dropout))
         return replace(workload, on_request=True)
+
+
+class LlamaToken(WallClockBenchmark):
+    """One token on a static `cache` of so many positions. It runs only with KERNELZOO_LARGE=1.
+
+    The weights are random. With "fp8" they are in blocks, but for the head and the embedding. Both
+    peers then run a bf16 model with the same values, and peak memory includes both models.
+    """
+
+    op_name = "patch"
+    param_names = ["model", "layers", "weights", "cache"]
+    params = [[LLAMA], [32], ["bf16", "fp8"], [256]]
+    headline = [[LLAMA], [32], ["fp8"], [256]]
+    routine = {"weights": []}
+    timeout = 900
+
+    def case(self, model: str, layers: int, weights: str, cache: int) -> Workload:
+        return replace(decoding.token(model, layers, weights, cache), on_request=True)

@@ -82,7 +82,7 @@ def _implementation(kernels: str, has_experts: bool) -> Implementation:
     patch = partial(require("kernelzoo", "patch"), **{part: part in parts for part in _MODEL_PARTS})
     if has_experts:
         patch = partial(patch, experts="mlp" in parts)
-    ours = Implementation(partial(_patched, patch))
+    ours = Implementation(partial(patched, patch))
     if "compile" in parts:
         ours = Implementation(partial(fine_tuning.compiled_layers, ours.kernels))
     if parts & {"adamw", "in_backward"}:
@@ -92,7 +92,7 @@ def _implementation(kernels: str, has_experts: bool) -> Implementation:
 
 
 @contextmanager
-def _patched(patch: Function, model: Any) -> Iterator[None]:
+def patched(patch: Function, model: Any) -> Iterator[None]:
     done = patch(model)
     try:
         yield

@@ -43,6 +43,8 @@ def _sizes() -> Iterator[tuple[str, Sequence[Param]]]:
             yield f"bench_mlp.{mlp}", (tokens, *sizes, _BF16)
         for region in ("gated", "residual"):
             yield "bench_fp8.FP8Large", (region, tokens, *sizes)
+        for scales in ("block", "row"):
+            yield "bench_scaled_mm.FP8GatedMLP", (scales, tokens, *sizes)
     for tokens, classes in product(_TOKENS, _VOCABULARIES):
         yield "bench_loss.CrossEntropyKernels", (tokens, classes, _BF16)
         yield "bench_loss.LinearCrossEntropy", (tokens, _WIDTHS[0], classes, _BF16)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks import peers, steps
+from benchmarks import decoding, peers, steps
 from benchmarks.bench_gemma import Gemma3Step
 from benchmarks.bench_llama import FullLlamaStep, LlamaStep
 from benchmarks.fine_tuning import Lora
@@ -220,3 +220,25 @@ def test_profile_takes_the_sizes_and_the_kernels(tiny_llama, tmp_path, capsys):
     assert "_RMSNorm" not in trace.read_text()
     assert main([*command, "-pkernels=nrom"]) == 2
     assert "kernels is 'nrom'; expected" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("weights", ["bf16", "fp8"])
+def test_a_decoded_token(tmp_path, weights):
+    sizes = {"hidden_size": 144, "intermediate_size": 256, "num_attention_heads": 4}
+    transformers.LlamaConfig(vocab_size=64, **sizes).save_pretrained(tmp_path)
+    workload = decoding.token(str(tmp_path), 2, weights, 8)
+    measurement = measure(workload, peers={})
+    assert (measurement.status, measurement.reason) == ("ok", "")
+    models = workload.build(Draw(DEVICE))
+    (truth,) = workload.truth(models)
+    with torch.no_grad():
+        whole = models.bf16(torch.cat([models.prompt, models.prompt[:, -1:]], 1)).logits[:, -1:]
+    torch.testing.assert_close(whole.float(), truth, rtol=0, atol=0.02)
+    for set_up in (
+        workload.ours,
+        *[load() for n, load in workload.peers.items() if n != "compile"],
+    ):
+        with set_up(models) as step:
+            first = step().clone()
+            assert torch.equal(step(), first)
+        assert (first - truth).norm() < 0.1 * truth.norm()
