@@ -103,6 +103,14 @@ def test_experts_that_the_format_cannot_hold_are_reported(
     assert_same_bits(logits(kz.patch(load(tmp_path, device)).model, device), logits(model, device))
 
 
+def test_a_layer_whose_weight_its_model_reads_stays(device):
+    model = plain(device, "mamba", state_size=4)
+    before = logits(model, device)
+    with pytest.warns(UserWarning, match="MambaMixer reads its weight"):
+        assert "backbone.layers.0.mixer.dt_proj" in kz.to_fp8(model).skipped
+    assert 0 < error(logits(model, device), before) < 0.2
+
+
 def test_a_patched_model_converts_and_then_refuses_a_cast(device):
     model = kz.to_fp8(kz.patch(plain(device).train()).model).model
     assert not any(module.training for module in model.modules())

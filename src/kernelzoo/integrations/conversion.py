@@ -1,10 +1,13 @@
 """`to_fp8`: quantise a model in place, into a format that transformers saves and loads."""
 
+import dis
 import importlib
+import inspect
 import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +27,7 @@ from .report import Patch
 
 _ROUTER = re.compile(r"(^|[._])(gate|router)(\.|$)")
 """A small error in a router's logits sends a token to another expert."""
+_HARMLESS = ("shape", "size", "device")
 
 
 def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = ()) -> Patch:
@@ -109,6 +113,8 @@ def _obstacle(model: Any, name: str, granularity: str) -> str | None:
     module = model.get_submodule(name)
     if not is_unhooked(module):
         return "it has hooks, which the FP8 module in its place would lack"
+    if reader := _reader(model, name):
+        return f"{reader} reads its weight, and would not apply the scale"
     if isinstance(module, Linear):
         return None if type(module) is Linear else f"it is a {type(module).__name__}"
     if granularity == "row":
@@ -126,6 +132,32 @@ def _obstacle(model: Any, name: str, granularity: str) -> str | None:
     except Mismatch as reason:
         return str(reason)
     return None
+
+
+def _reader(model: Any, name: str) -> str | None:
+    """Name a class above the module whose code uses its weight other than by calling it."""
+    *above, own = name.split(".")
+    for depth in range(len(above) + 1):
+        kind = type(model.get_submodule(".".join(above[:depth])))
+        if own in _weights_read_by(kind):
+            return kind.__name__
+    return None
+
+
+@cache
+def _weights_read_by(kind: type) -> set[str]:
+    """Return each `child` of which a method has `child.weight`, but for its shape or its device."""
+    found = set()
+    for base in kind.__mro__:
+        for name, member in vars(base).items():
+            code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
+            if code is None or "weight" not in code.co_names or re.search("init|reset", name):
+                continue
+            steps = [step.argval for step in dis.get_instructions(code)]
+            for child, attribute, after in zip(steps, steps[1:], steps[2:], strict=False):
+                if attribute == "weight" and isinstance(child, str) and after not in _HARMLESS:
+                    found.add(child)
+    return found
 
 
 def _fp8_module(model: Any, module: Module) -> Any:
