@@ -38,12 +38,10 @@ def unpatched(model):
     return other
 
 
-def load(folder, device, **options):
+def load(folder, device, kind=transformers.AutoModelForCausalLM, **options):
     """As on a GPU. Without one, transformers would dequantise a fine-grained checkpoint."""
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, output_loading_info=True, **options
-        )
+        model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(found.values()), found
     return model.to(device)
 

@@ -245,6 +245,8 @@ def test_a_compressed_tensors_checkpoint_matches_that_librarys_emulation(device,
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
     model.save_pretrained(tmp_path / "second")
     assert_same_bits(logits(kz.patch(load(tmp_path / "second", device)).model, device), got)
+    assert_same_bits(logits(copy.deepcopy(model), device), got)
+    assert_same_bits(logits(unpatched(model), device), expected)
     report.undo()
     assert_same_bits(logits(model, device), expected)
     with pytest.warns(UserWarning, match="decompressed it; patch before the model's first call"):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import kernelzoo as kz
 from benchmarks.references.fp8 import FP8
 from examples import fp8_smollm2
+from validation import models
 
 from .fp8_models import converted, load, logits, ops_of, plain
 from .moe_layers import error
@@ -111,6 +112,24 @@ def test_a_layer_whose_weight_its_model_reads_stays(device):
     assert 0 < error(logits(model, device), before) < 0.2
 
 
+@pytest.mark.filterwarnings("ignore:kernelzoo")
+@pytest.mark.parametrize(
+    ("name", "skip"),
+    [("LlavaForConditionalGeneration", ["vision_tower"]), ("Kimi_K25ForConditionalGeneration", [])],
+)
+def test_a_model_whose_checkpoint_has_other_names_or_layouts(device, tmp_path, name, skip):
+    """Llava's layers are renamed, and the rows of Kimi's vision tower are permuted."""
+    if not hasattr(transformers, name):
+        pytest.skip("this release of transformers lacks the model")
+    kind = transformers.AutoModelForImageTextToText
+    models.build(name).save_pretrained(tmp_path / "plain")
+    model = kz.to_fp8(load(tmp_path / "plain", device, kind), skip=skip).model
+    model.save_pretrained(tmp_path / "fp8")
+    loaded = kz.patch(load(tmp_path / "fp8", device, kind)).model
+    assert in_fp8(loaded) == in_fp8(model) != set()
+    assert error(logits(loaded, device), logits(model, device)) < 1e-5
+
+
 def test_a_patched_model_converts_and_then_refuses_a_cast(device):
     model = kz.to_fp8(kz.patch(plain(device).train()).model).model
     assert not any(module.training for module in model.modules())
@@ -125,6 +144,7 @@ def test_bad_arguments_change_nothing(device):
     for given, options, message in [
         (model, {"granularity": "channel"}, "granularity is 'channel'; expected"),
         (model, {"skip": "lm_head"}, "skip is 'lm_head'; expected a list"),
+        (model, {"skip": None}, "skip is None; expected a list"),
         (model, {"skip": ["proj"]}, "skip has 'proj'; expected the name of a module"),
         (model, {"skip": ["layers"]}, "no linear layer that can be quantised"),
         (model.model.layers[0], {}, "expected a transformers model"),

@@ -1,13 +1,10 @@
 """`to_fp8`: quantise a model in place, into a format that transformers saves and loads."""
 
-import dis
 import importlib
-import inspect
 import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,15 +16,16 @@ from ..fp8.quantize_ops import quantize_fp8
 from ..moe.formats import GROUP
 from ..runtime import checks
 from ..runtime.dispatch import PLAIN_TYPES, is_unhooked
-from . import experts
+from . import experts, saving
 from .classes import unpatch
 from .patching import patch
 from .probing import Mismatch, attempt, isolated
 from .report import Patch
+from .saving import of_transformers
+from .weight_uses import reader_of
 
 _ROUTER = re.compile(r"(^|[._])(gate|router)(\.|$)")
 """A small error in a router's logits sends a token to another expert."""
-_HARMLESS = ("shape", "size", "device")
 
 
 def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = ()) -> Patch:
@@ -39,7 +37,7 @@ def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = (
     in eval mode, and its original weights are gone.
     """
     checks.choice("granularity", granularity, ("block", "row"))
-    if not isinstance(model, _transformers("modeling_utils").PreTrainedModel):
+    if not isinstance(model, of_transformers("modeling_utils").PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; expected a transformers model")
     chosen = _chosen(model, skip)
     convert = _in_blocks if granularity == "block" else _in_rows
@@ -66,10 +64,6 @@ def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = (
     return replace(report, skipped=report.skipped | reasons)
 
 
-def _transformers(module: str) -> Any:
-    return importlib.import_module(f"transformers.{module}")
-
-
 def _is_convertible(name: str, module: Module) -> bool:
     """Whether transformers would put an FP8 module in its place, when it loads a checkpoint."""
     return isinstance(module, Linear) or name.endswith(".experts")
@@ -80,13 +74,13 @@ def _chosen(model: Any, skip: Sequence[str]) -> dict[str, Module]:
         raise ValueError("model is quantised already; expected one in bf16, fp16 or fp32")
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError("model has adapters; expected them merged into it, or added afterwards")
-    if isinstance(skip, str) or not all(isinstance(name, str) for name in skip):
+    if not isinstance(skip, list | tuple | set) or not all(isinstance(name, str) for name in skip):
         raise TypeError(f"skip is {skip!r}; expected a list of modules' names")
     modules = dict(model.named_modules())
     for part in skip:
         if not any(f".{name}".endswith(f".{part}") for name in modules):
             raise ValueError(f"skip has {part!r}; expected the name of a module, or its last parts")
-    tied = _transformers("quantizers.base").get_keys_to_not_convert(model)
+    tied = of_transformers("quantizers.base").get_keys_to_not_convert(model)
     kept = [*skip, *tied, *(model._keep_in_fp32_modules or ())]
     chosen = {
         name: module
@@ -111,12 +105,16 @@ def _chosen(model: Any, skip: Sequence[str]) -> dict[str, Module]:
 
 def _obstacle(model: Any, name: str, granularity: str) -> str | None:
     module = model.get_submodule(name)
+    if next(module.parameters(), None) is next(model.parameters()):
+        return "transformers would take its dtype for the model's"
     if not is_unhooked(module):
         return "it has hooks, which the FP8 module in its place would lack"
-    if reader := _reader(model, name):
+    if reader := reader_of(model, name):
         return f"{reader} reads its weight, and would not apply the scale"
     if isinstance(module, Linear):
-        return None if type(module) is Linear else f"it is a {type(module).__name__}"
+        if type(module) is not Linear:
+            return f"it is a {type(module).__name__}"
+        return None if saving.keeps_scale(model, name) else "saving would part it from its scale"
     if granularity == "row":
         return "transformers keeps experts in FP8 only with blocks"
     try:
@@ -134,39 +132,13 @@ def _obstacle(model: Any, name: str, granularity: str) -> str | None:
     return None
 
 
-def _reader(model: Any, name: str) -> str | None:
-    """Name a class above the module whose code uses its weight other than by calling it."""
-    *above, own = name.split(".")
-    for depth in range(len(above) + 1):
-        kind = type(model.get_submodule(".".join(above[:depth])))
-        if own in _weights_read_by(kind):
-            return kind.__name__
-    return None
-
-
-@cache
-def _weights_read_by(kind: type) -> set[str]:
-    """Return each `child` of which a method has `child.weight`, but for its shape or its device."""
-    found = set()
-    for base in kind.__mro__:
-        for name, member in vars(base).items():
-            code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
-            if code is None or "weight" not in code.co_names or re.search("init|reset", name):
-                continue
-            steps = [step.argval for step in dis.get_instructions(code)]
-            for child, attribute, after in zip(steps, steps[1:], steps[2:], strict=False):
-                if attribute == "weight" and isinstance(child, str) and after not in _HARMLESS:
-                    found.add(child)
-    return found
-
-
 def _fp8_module(model: Any, module: Module) -> Any:
     """Return the module, without weights, that transformers would load a checkpoint into."""
     holder: Any = Module()
     holder.config, holder.layer = model.config, Module()
     holder.layer.add_module(name := "linear" if type(module) is Linear else "experts", module)
-    config = _transformers("utils.quantization_config").FineGrainedFP8Config()
-    _transformers("integrations.finegrained_fp8").replace_with_fp8_linear(holder, None, config)
+    config = of_transformers("utils.quantization_config").FineGrainedFP8Config()
+    of_transformers("integrations.finegrained_fp8").replace_with_fp8_linear(holder, None, config)
     return getattr(holder.layer, name)
 
 
@@ -191,37 +163,9 @@ def _in_blocks(model: Any, names: list[str]) -> Any:
             setattr(new, kind, _frozen(values))
             setattr(new, f"{kind}_scale_inv", _frozen(scale))
         model.set_submodule(name, new)
-    _save_scales_with_their_experts(model)
-    config = _transformers("utils.quantization_config").FineGrainedFP8Config
-    return config(modules_to_not_convert=others)
-
-
-def _save_scales_with_their_experts(model: Any) -> None:
-    """Most checkpoints hold each expert apart, and `save_pretrained` splits them so again.
-
-    It does that by undoing the conversions with which the model was loaded, which had no scales.
-    """
-    loading = _transformers("core_model_loading")
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:  # The same default as `save_pretrained` has.
-        known = _transformers("conversion_mapping").get_model_conversion_mapping(
-            model, add_legacy=False
-        )
-        conversions = [each for each in known if not isinstance(each, loading.PrefixChange)]
-    of_scales = [
-        each.copy(
-            [f"{source}_scale_inv" for source in each._original_source_patterns],
-            [f"{target}_scale_inv" for target in each._original_target_patterns],
-            operations=each.operations,
-        )
-        for each in conversions
-        # Before it had `copy`, a conversion also took every name that began with one of its own.
-        if isinstance(each, loading.WeightConverter)
-        and hasattr(each, "copy")
-        and all(re.search(r"experts\.\*.*\.weight$", own) for own in each._original_source_patterns)
-    ]
-    if of_scales:
-        model._weight_conversions = [*conversions, *of_scales]
+    saving.split_scales_like_experts(model)
+    config = of_transformers("utils.quantization_config").FineGrainedFP8Config
+    return config(modules_to_not_convert=saving.stored_names(model, others))
 
 
 def _in_rows(model: Any, names: list[str]) -> Any:
@@ -231,11 +175,11 @@ def _in_rows(model: Any, names: list[str]) -> Any:
     linears = [
         name for name in _others(model, names) if isinstance(model.get_submodule(name), Linear)
     ]
-    config = _transformers("utils.quantization_config").CompressedTensorsConfig(
+    config = of_transformers("utils.quantization_config").CompressedTensorsConfig(
         config_groups={"group_0": scheme},
         format="float-quantized",
         quantization_status="frozen",
-        ignore=linears,
+        ignore=saving.stored_names(model, linears),
     )
     library.quantization.apply_quantization_config(model, config.quantization_config)
     for name in names:
