@@ -104,6 +104,15 @@ def test_experts_that_the_format_cannot_hold_are_reported(
     assert_same_bits(logits(kz.patch(load(tmp_path, device)).model, device), logits(model, device))
 
 
+def test_the_layers_inside_experts_that_stay_stay_too(device):
+    """Loading would not expect their scales."""
+    model = plain(device)
+    model.model.layers[0].experts = torch.nn.ModuleList([torch.nn.Linear(8, 8, device=device)])
+    with pytest.warns(UserWarning, match="did not quantise model.layers.0.experts: "):
+        kz.to_fp8(model)
+    assert len(in_fp8(model)) == 14
+
+
 def test_a_layer_whose_weight_its_model_reads_stays(device):
     model = plain(device, "mamba", state_size=4)
     before = logits(model, device)

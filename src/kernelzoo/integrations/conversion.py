@@ -46,10 +46,12 @@ def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = (
     left = {
         name: why for name, module in chosen.items() if (why := _obstacle(model, name, granularity))
     }
-    if len(left) == len(chosen):
+    # A config's list of what is not quantised covers those modules' children too.
+    inside = tuple(f"{name}." for name in left)
+    names = [name for name in chosen if not f"{name}.".startswith(inside)]
+    if not names:
         why = "".join(f" ({name}: {reason})" for name, reason in [*left.items()][:1])
         raise ValueError(f"model has no linear layer that can be quantised{why}; expected some")
-    names = [name for name in chosen if name not in left]
     del chosen  # So that each old weight is freed as the next is quantised.
     unpatch(model)
     with torch.no_grad():
