@@ -59,7 +59,7 @@ class LoraLlamaStep(WallClockBenchmark):
         return replace(workload, on_request=True)
 
 
-class LlamaToken(WallClockBenchmark):
+class LlamaDecodeStep(WallClockBenchmark):
     """One token on a static `cache` of so many positions. It runs only with KERNELZOO_LARGE=1.
 
     The weights are random. With "fp8" they are in blocks, but for the head and the embedding. Both

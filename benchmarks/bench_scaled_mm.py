@@ -56,7 +56,7 @@ def _case(op: str, scales: str, tokens: int, shapes: list[tuple[int, int]]) -> C
     )
 
 
-class FP8GatedMLP(KernelBenchmark):
+class FP8SwiGLU(KernelBenchmark):
     """Llama 3.1 8B's SwiGLU MLP on M tokens. Eager is the exact sequence in fp32."""
 
     op_name = "fp8_gated_mlp"

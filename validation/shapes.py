@@ -44,7 +44,7 @@ def _sizes() -> Iterator[tuple[str, Sequence[Param]]]:
         for region in ("gated", "residual"):
             yield "bench_fp8.FP8Large", (region, tokens, *sizes)
         for scales in ("block", "row"):
-            yield "bench_scaled_mm.FP8GatedMLP", (scales, tokens, *sizes)
+            yield "bench_scaled_mm.FP8SwiGLU", (scales, tokens, *sizes)
     for tokens, classes in product(_TOKENS, _VOCABULARIES):
         yield "bench_loss.CrossEntropyKernels", (tokens, classes, _BF16)
         yield "bench_loss.LinearCrossEntropy", (tokens, _WIDTHS[0], classes, _BF16)

@@ -62,8 +62,8 @@ _FASTEST_KNOWN = {
     r"(FullLlama|LoraLlama|MoE)Step\(": "compile_liger",
     r"MoETraining\(": "sonic",
     r"MoE\((1|64),": "vllm",
-    r"FP8GatedMLP\('block'": "deepgemm",
-    r"Token\(.*'fp8'": "our_bf16",
+    r"FP8SwiGLU\('block'": "deepgemm",
+    r"DecodeStep\(.*'fp8'": "our_bf16",
 }
 """A lead in these cases counts only where that peer ran."""
 
@@ -128,7 +128,7 @@ _LONG_LORA = "The same, 2,048 tokens", r"LoraLlamaStep\(.*, 0\.0, 2048, 'all'"
 _LOGPROBS = "`linear_logprobs`, 2,048 and 8,192 rows", r"LinearLogprobs\("
 _MOE_TRAINING = "`fused_moe` forward + backward, Qwen3, M = 4,096", r"Qwen3MoETraining\(.*'uniform'"
 _MOE_DECODING = r"\w+MoEFP8(Decoding\(|\(64,.*'block')"
-_FP8_DECODING = "`fp8_gated_mlp` in blocks, 1 to 128 tokens", r"FP8GatedMLP\('block', (1|16|128),"
+_FP8_DECODING = "`fp8_gated_mlp` in blocks, 1 to 128 tokens", r"FP8SwiGLU\('block', (1|16|128),"
 _MOE_AIMS = {"Qwen3": {1: 2.3, 64: 1.25, 4096: 1.7}, "Mixtral": {1: 1.35, 64: 1.12, 4096: 1.2}}
 
 TARGETS = [
@@ -188,9 +188,7 @@ TARGETS = [
     Target(*_MOE_TRAINING, 1, _MEMORY),
     Target("Qwen3-30B-A3B step, 8 layers, 4,096 tokens", r"Qwen3MoEStep\(", 1.2, _LEAD),
     Target(*_FP8_DECODING, 1.25, _LEAD, 3),
-    Target(
-        "The same, 1,024 and 4,096 tokens", r"FP8GatedMLP\('block', (1024|4096),", 1.05, _LEAD, 2
-    ),
-    Target("Those with scales by row", r"FP8GatedMLP\('row', (1024|4096),", 1.05, _LEAD, 2),
-    Target("Llama 3.1 8B in FP8, one token", r"LlamaToken\(.*'fp8'", 1.5, _LEAD),
+    Target("The same, 1,024 and 4,096 tokens", r"FP8SwiGLU\('block', (1024|4096),", 1.05, _LEAD, 2),
+    Target("Those with scales by row", r"FP8SwiGLU\('row', (1024|4096),", 1.05, _LEAD, 2),
+    Target("Llama 3.1 8B in FP8, one token", r"LlamaDecodeStep\(.*'fp8'", 1.5, _LEAD),
 ]

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 REVIEWED = {
     "benchmarks/bench_fp8.py": "0d0bcb90",
     "benchmarks/bench_gemma.py": "92425914",
-    "benchmarks/bench_llama.py": "2faea001",
+    "benchmarks/bench_llama.py": "8751de66",
     "benchmarks/bench_loss.py": "74cebcd0",
     "benchmarks/bench_mlp.py": "781d4916",
     "benchmarks/bench_moe.py": "413bbfb2",
@@ -26,7 +26,7 @@ REVIEWED = {
     "benchmarks/bench_optim.py": "71933254",
     "benchmarks/bench_qwen.py": "3e8290ef",
     "benchmarks/bench_rope.py": "371f41a2",
-    "benchmarks/bench_scaled_mm.py": "67749c92",
+    "benchmarks/bench_scaled_mm.py": "132ab411",
     "benchmarks/decoding.py": "112f3963",
     "benchmarks/fine_tuning.py": "3cea7906",
     "benchmarks/fp8_peers.py": "45ee662e",

@@ -13,7 +13,7 @@ def reader_of(model: Any, name: str) -> str | None:
     """Name a class above the module whose code uses its weight other than by calling it."""
     *above, own = name.split(".")
     for depth in range(len(above) + 1):
-        kind = type(model.get_submodule(".".join(above[:depth])))
+        kind: Any = type(model.get_submodule(".".join(above[:depth])))
         if own in _weights_read_by(kind):
             return kind.__name__
     return None
