@@ -15,7 +15,7 @@ def reader_of(model: Any, name: str) -> str | None:
     for depth in range(len(above) + 1):
         kind: Any = type(model.get_submodule(".".join(above[:depth])))
         if own in _weights_read_by(kind):
-            return kind.__name__
+            return str(kind.__name__)
     return None
 
 
