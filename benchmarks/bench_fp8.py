@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
-from kernelzoo_bench.case import Case, Draw, Unavailable, require
+from kernelzoo_bench.case import Case, Draw, require
 
 from . import fp8_peers, peers
+from .cards import require_fp8
 from .references import fp8 as reference
 from .references.fp8 import FP8
 
@@ -43,8 +44,7 @@ class FP8Gated(KernelBenchmark):
         if region not in ("gated", "residual"):
             raise ValueError(f"region is {region!r}; expected 'gated' or 'residual'")
         ours = require("kernelzoo", f"fp8_ffn_{region}")
-        if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
-            raise Unavailable("this GPU has no FP8 tensor cores")
+        require_fp8()
         # x, the gate if there is one, the residual and the output; then the vectors.
         token_bytes, vector_bytes = (7, 2) if region == "gated" else (6, 4)
         return Case(

@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
-from kernelzoo_bench.case import Case, Draw, Function, Unavailable, require
+from kernelzoo_bench.case import Case, Draw, Function, require
 
 from . import moe_peers, peers
+from .cards import require_fp8
 from .references import moe as reference
 from .references.fp8 import FP8
 
@@ -120,8 +121,8 @@ class Layer:
 
     def case(self, ours: Function) -> Case:
         fp8 = self.quantization != "none"
-        if fp8 and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
-            raise Unavailable("this GPU has no FP8 tensor cores")
+        if fp8:
+            require_fp8()
         each = 3 * self.hidden * self.intermediate
         weight_bytes = len(self.choices().unique()) * each * (1 if fp8 else 2)
         return Case(

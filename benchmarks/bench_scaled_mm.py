@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from kernelzoo_bench.asv.benchmark import KernelBenchmark
-from kernelzoo_bench.case import Case, Draw, Function, Unavailable, require
+from kernelzoo_bench.case import Case, Draw, Function, require
 
 from . import scaled_mm_peers
+from .cards import require_fp8
 from .references import scaled_mm as reference
 from .references.fp8 import FP8
 
@@ -29,8 +30,7 @@ def _case(op: str, scales: str, tokens: int, shapes: list[tuple[int, int]]) -> C
     if scales not in ("tensor", "row", "block"):
         raise ValueError(f"scales is {scales!r}; expected 'tensor', 'row' or 'block'")
     ours = require("kernelzoo", op)
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
-        raise Unavailable("this GPU has no FP8 tensor cores")
+    require_fp8()
 
     def inputs(draw: Draw) -> list[Tensor]:
         x = draw.normal(tokens, shapes[0][1], dtype=torch.bfloat16)

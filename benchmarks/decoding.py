@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelzoo_bench.case import Draw, Function, Outputs, Unavailable, require
+from kernelzoo_bench.case import Draw, Function, Outputs, require
 from kernelzoo_bench.workload import Workload
 
 from . import fine_tuning
+from .cards import require_fp8
 from .references import fp8, scaled_mm
 from .steps import patched
 
@@ -137,8 +138,7 @@ def token(model: str, layers: int, weights: str, cache: int) -> Workload:
     peers: dict[str, Any] = {"compile": _compiled}
     if in_fp8:
         require("kernelzoo", "fp8_linear")  # Before that, `patch` left FP8 layers alone.
-        if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
-            raise Unavailable("this GPU has no FP8 tensor cores")
+        require_fp8()
         peers["our_bf16"] = partial(Decoder, "bf16", patch)
     outline = fine_tuning.from_config(config, torch.device("meta"))
     count = sum(weight.numel() for weight in outline.parameters())

@@ -16,18 +16,19 @@ from kernelzoo_bench.suite.discovery import load_suites
 
 ROOT = Path(__file__).parents[2]
 REVIEWED = {
-    "benchmarks/bench_fp8.py": "0d0bcb90",
+    "benchmarks/bench_fp8.py": "f0d65d68",
     "benchmarks/bench_gemma.py": "92425914",
     "benchmarks/bench_llama.py": "8751de66",
     "benchmarks/bench_loss.py": "74cebcd0",
     "benchmarks/bench_mlp.py": "781d4916",
-    "benchmarks/bench_moe.py": "413bbfb2",
+    "benchmarks/bench_moe.py": "e93d4377",
     "benchmarks/bench_norm.py": "100d7b9e",
     "benchmarks/bench_optim.py": "71933254",
     "benchmarks/bench_qwen.py": "3e8290ef",
     "benchmarks/bench_rope.py": "371f41a2",
-    "benchmarks/bench_scaled_mm.py": "132ab411",
-    "benchmarks/decoding.py": "112f3963",
+    "benchmarks/bench_scaled_mm.py": "8ca5c214",
+    "benchmarks/cards.py": "92e153cd",
+    "benchmarks/decoding.py": "19f55aaa",
     "benchmarks/fine_tuning.py": "3cea7906",
     "benchmarks/fp8_peers.py": "45ee662e",
     "benchmarks/hub_peers.py": "dcf60a70",

@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +19,7 @@ from . import experts, saving
 from .classes import unpatch
 from .patching import patch
 from .probing import Mismatch, attempt, isolated
-from .report import Patch
+from .report import Patch, warn_of
 from .saving import of_transformers
 from .weight_uses import reader_of
 
@@ -58,10 +57,7 @@ def to_fp8(model: Module, *, granularity: str = "block", skip: Sequence[str] = (
         model.config.quantization_config = convert(model, names)
     vars(model)["is_quantized"] = True  # transformers then refuses to cast its weights.
     report = patch(model.eval())
-    if left:
-        (name, reason), *others = left.items()
-        more = f" and {len(others)} more" if others else ""
-        warnings.warn(f"kernelzoo.to_fp8 did not quantise {name}{more}: {reason}", stacklevel=2)
+    warn_of("kernelzoo.to_fp8 did not quantise", left)
     reasons = {name: f"it is not quantised, since {reason}" for name, reason in left.items()}
     return replace(report, skipped=report.skipped | reasons)
 

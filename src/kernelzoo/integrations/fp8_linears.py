@@ -93,14 +93,14 @@ def members(stock: Any) -> dict[str, Any]:
 
 def _run(linear: Any, recipe: Recipe, x: Tensor) -> Any:
     layer = _layer(linear, recipe)
-    if _takes(linear, layer, x):
+    if _takes(linear, layer):
         return fp8_linear(x, *layer)
     if trains(linear) and recipe.scale == "weight_scale":  # Its own code has no backward pass.
         return torch.nn.functional.linear(x, weight_values(layer, x.dtype), layer.bias)
     return stock_class(linear).forward(linear, x)
 
 
-def _takes(linear: Any, layer: Layer, x: Tensor) -> bool:
+def _takes(linear: Any, layer: Layer) -> bool:
     return layer.weight.dtype == FP8 and not (trains(linear) or is_dtensor(layer.weight))
 
 
@@ -117,7 +117,7 @@ def fusable(linears: Sequence[Any], x: Any, together: int) -> list[Layer] | None
     layers = [_layer(linear, recipe) for linear, recipe in zip(linears, recipes, strict=True)]
     for place, (linear, layer) in enumerate(zip(linears, layers, strict=True)):
         alike = recipes[place] == recipes[0] and layer.scale.dtype == layers[0].scale.dtype
-        if not _takes(linear, layer, x) or (place < together and not alike):
+        if not _takes(linear, layer) or (place < together and not alike):
             return None
     return layers
 

@@ -1,6 +1,5 @@
 """`patch`: put our kernels into one model instance, wherever a probe shows that they fit."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,7 +9,7 @@ from ..runtime import checks
 from . import compressed, fp8_linears
 from .classes import PARTS, has_foreign_forward, patched_class, replace, unpatch
 from .probing import Mismatch, attempt, isolated, likeness
-from .report import Patch
+from .report import Patch, warn_of
 
 _OUR_PACKAGE = __name__.removesuffix("integrations.patching")
 
@@ -39,10 +38,7 @@ def patch(
     parts["layer"] = norm  # It fuses the norms with what comes before and after them.
     unpatch(model)
     report = isolated(_replace_all, model, parts, keep_logits)
-    if report.skipped:
-        (name, reason), *others = report.skipped.items()
-        more = f" and {len(others)} more" if others else ""
-        warnings.warn(f"kernelzoo.patch skipped {name or 'the root'}{more}: {reason}", stacklevel=2)
+    warn_of("kernelzoo.patch skipped", report.skipped)
     return report
 
 

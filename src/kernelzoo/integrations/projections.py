@@ -12,7 +12,7 @@ from ..linear.records import Layer
 from ..runtime.dispatch import is_eager, is_unhooked
 from ..runtime.recompute import remembered, remembered_if_any
 from ..runtime.sharding import dtensors, local
-from ..scaled_mm.arguments import Layer as FP8Layer
+from ..scaled_mm.arguments import biases_alike
 from ..scaled_mm.ops import fp8_qkv
 from ..scaled_mm.tiles import FEW_TOKENS
 from . import adapters, fp8_linears, mlps
@@ -128,19 +128,11 @@ def _in_fp8(norm: Any, attention: Any, names: tuple[str, ...], x: Tensor) -> Ahe
         return None
     linears = [attention._modules.get(name) for name in names]
     layers = fp8_linears.fusable(linears, x, together=3)
-    if (
-        layers is None
-        or x.numel() > FEW_TOKENS * x.shape[-1]
-        or len({*map(_bias_dtype, layers)}) > 1
-    ):
+    if layers is None or x.numel() > FEW_TOKENS * x.shape[-1] or not biases_alike(layers):
         return None
     result = norm(x)
     outputs = zip(names, linears, fp8_qkv(result, layers), strict=True)
     return x, result, {name: Computed(linear, result, out) for name, linear, out in outputs}
-
-
-def _bias_dtype(layer: FP8Layer) -> torch.dtype | None:
-    return None if layer.bias is None else layer.bias.dtype
 
 
 def _route(

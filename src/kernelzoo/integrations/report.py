@@ -1,6 +1,7 @@
 """What `patch` did to a model, and what really runs."""
 
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -37,6 +38,14 @@ class Patch:
         return "\n".join(
             [first, *_lines("skipped", self.skipped), *_lines("limited", self.limited)]
         )
+
+
+def warn_of(what: str, reasons: dict[str, str]) -> None:
+    """Give the caller of a public function one warning, with the first module's reason."""
+    if reasons:
+        (name, reason), *others = reasons.items()
+        more = f" and {len(others)} more" if others else ""
+        warnings.warn(f"{what} {name or 'the root'}{more}: {reason}", stacklevel=3)
 
 
 def _lines(verb: str, reasons: dict[str, str]) -> Iterator[str]:

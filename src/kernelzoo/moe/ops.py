@@ -14,7 +14,7 @@ from ..runtime.op_routes import (
     records_gradient,
     take_saved,
 )
-from ..runtime.refusals import FP8_REFUSAL, refuse_gradients
+from ..runtime.refusals import forward_only
 from . import plans, sharding
 from .arguments import Call, Options
 from .formats import Gradients
@@ -84,9 +84,7 @@ def fused_moe(
     if not records_gradient(*tensors):
         out: Tensor = _fused_experts(*tensors, *options, False)
     elif getattr(w1, "dtype", None) == FP8:
-        with torch.no_grad():
-            out = _fused_experts(*tensors, *options, False)
-        out = refuse_gradients(out, tensors, FP8_REFUSAL)
+        out = forward_only(_fused_experts, tensors, *options, False)
     elif apply_router_weight_on_input is False and chunk_size is None:
         out = _fused_experts(*tensors, *options, True)
     else:

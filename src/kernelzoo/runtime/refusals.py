@@ -1,6 +1,6 @@
 """Where an op has no backward pass, asking for one is an error, and never a silent zero."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,22 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .dispatch import NAMESPACE
+from .op_routes import records_gradient
 
 FP8_REFUSAL = (
     "kernelzoo's ops are forward only with FP8 weights, and a gradient was asked for. To train, or "
     "to pass a gradient through this layer, use bf16 or fp16 weights. With a patched FP8 model, "
     "call model.train() first"
 )
+
+
+def forward_only(op: Callable[..., Tensor], tensors: Sequence[Any], *options: Any) -> Tensor:
+    """Call an op that has FP8 weights, whose result refuses any gradient that is recorded."""
+    if not records_gradient(*tensors):
+        return op(*tensors, *options)
+    with torch.no_grad():
+        out = op(*tensors, *options)
+    return refuse_gradients(out, tensors, FP8_REFUSAL)
 
 
 def refuse_gradients(out: Tensor, tensors: Sequence[Any], message: str) -> Tensor:

@@ -21,6 +21,11 @@ class Layer(NamedTuple):
     bias: Tensor | None = None
 
 
+def layers_of(tensors: Sequence[Any], each: int) -> list[Layer]:
+    """`each` is 2 for weights and scales in turn, or 3 with biases."""
+    return [Layer(*tensors[start : start + each]) for start in range(0, len(tensors), each)]
+
+
 def granularities(layer: Layer) -> list[str]:
     """Say what the scale's shape can stand for. Where several fit, they give the same result."""
     rows, columns = layer.weight.shape
@@ -48,25 +53,24 @@ def check_linear(x: Any, weight: Any, scale: Any, bias: Any) -> None:
 def check_qkv(x: Any, *tensors: Any) -> None:
     """Takes the weight, the scale and the bias of each of three layers."""
     _check_x(x)
-    layers = [Layer(*tensors[start : start + 3]) for start in (0, 3, 6)]
+    layers = layers_of(tensors, 3)
     for name, layer in zip("qkv", layers, strict=True):
         _check_layer(_names(name), layer, x, x.shape[-1])
-    if not alike(layers):
+    if not biases_alike(layers) or shared_granularity(layers) is None:
         raise ValueError(
             "the layers' scales or biases differ in kind; expected alike ones, or a call of "
             "fp8_linear for each"
         )
 
 
-def alike(layers: Sequence[Layer]) -> bool:
-    """Whether one GEMM can compute them all."""
-    biases = [None if layer.bias is None else layer.bias.dtype for layer in layers]
-    return biases == biases[:1] * len(layers) and shared_granularity(layers) is not None
+def biases_alike(layers: Sequence[Layer]) -> bool:
+    """Whether none has a bias, or all have one in the same dtype."""
+    return len({None if layer.bias is None else layer.bias.dtype for layer in layers}) == 1
 
 
 def check_mlp(x: Any, *values: Any) -> None:
     """Takes the weight and the scale of the gate, up and down layers, and then the activation."""
-    gate, up, down = (Layer(*values[start : start + 2]) for start in (0, 2, 4))
+    gate, up, down = layers_of(values[:6], 2)
     _check_x(x)
     _check_layer(_names("gate"), gate, x, x.shape[-1])
     _check_layer(_names("up"), up, x, x.shape[-1])

@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..runtime.op_routes import inference_op, records_gradient
+from ..runtime.op_routes import inference_op
 from ..runtime.plans import Planned
-from ..runtime.refusals import FP8_REFUSAL, refuse_gradients
+from ..runtime.refusals import forward_only
 from . import arguments, routes, sharding
-from .arguments import Layer
+from .arguments import Layer, layers_of
 
 
 def fp8_linear(
@@ -24,7 +23,7 @@ def fp8_linear(
     bf16, fp16 or float8_e8m0fnu. x is quantised on the way: with blocks in groups of 128, and
     otherwise token by token.
     """
-    return _forward_only(_linear, (x, weight, weight_scale, bias))
+    return forward_only(_linear, (x, weight, weight_scale, bias))
 
 
 def fp8_gated_mlp(
@@ -43,26 +42,18 @@ def fp8_gated_mlp(
     `activation` is "silu", "gelu" or "gelu_tanh". The gate and up scales have one shape and dtype.
     """
     tensors = x, gate_weight, gate_scale, up_weight, up_scale, down_weight, down_scale
-    return _forward_only(_gated_mlp, tensors, activation)
+    return forward_only(_gated_mlp, tensors, activation)
 
 
 def fp8_qkv(x: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
     """Return the `fp8_linear` of each of three layers, from one launch that suits few tokens.
 
-    The layers must be `alike`. Their results are dense, and share one buffer.
+    Their scales and biases must be alike. The results are dense, and share one buffer.
     """
-    joined = _forward_only(_qkv, (x, *layers[0], *layers[1], *layers[2]))
+    joined = forward_only(_qkv, (x, *layers[0], *layers[1], *layers[2]))
     shapes = [routes.result_shape(x, layer.weight) for layer in layers]
     parts = joined.split_with_sizes([math.prod(shape) for shape in shapes])
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _forward_only(op: Callable[..., Tensor], tensors: tuple[Any, ...], *options: str) -> Tensor:
-    if not records_gradient(*tensors):
-        return op(*tensors, *options)
-    with torch.no_grad():
-        out = op(*tensors, *options)
-    return refuse_gradients(out, tensors, FP8_REFUSAL)
 
 
 def _result(x: Tensor, *weights: Tensor) -> Tensor:
@@ -104,7 +95,7 @@ def _plan_qkv(tensors: tuple[Tensor, ...], given: tuple[bool, ...]) -> Callable[
     present = iter(tensors)
     every: list[Any] = [next(present) if there else None for there in given]
     arguments.check_qkv(*every)
-    return routes.linears(every[0], [Layer(*every[start : start + 3]) for start in (1, 4, 7)])
+    return routes.linears(every[0], layers_of(every[1:], 3))
 
 
 @inference_op(
@@ -122,5 +113,5 @@ def _gated_mlp(*values: Any) -> Tensor:
 @Planned
 def _plan_mlp(tensors: tuple[Tensor, ...], activation: str) -> Callable[..., Tensor]:
     arguments.check_mlp(*tensors, activation)
-    gate, up, down = (Layer(*tensors[start : start + 2]) for start in (1, 3, 5))
+    gate, up, down = layers_of(tensors[1:], 2)
     return routes.gated_mlp(tensors[0], gate, up, down, activation)

@@ -13,7 +13,7 @@ from ..fp8.arguments import UE8M0, require_fp8
 from ..runtime.device import Device, describe
 from ..runtime.layout import dense_and_aligned, row_count, row_stride
 from . import launch, portable
-from .arguments import Layer
+from .arguments import Layer, layers_of
 from .launch import Input
 
 
@@ -28,7 +28,7 @@ def linears(x: Tensor, layers: Sequence[Layer]) -> Callable[..., Tensor]:
     each = 2 if layers[0].bias is None else 3
     shape = result_shape(x, *[layer.weight for layer in layers])
     if (device := _device(x, layers)) is None:
-        return lambda x, *tensors: portable.linears(x, _layers(tensors, each)).view(shape)
+        return lambda x, *tensors: portable.linears(x, layers_of(tensors, each)).view(shape)
     source, read = _input(x)
     project = launch.projection(device, source, layers, shape)
     return lambda x, *tensors: project.run(read(x), None, [*map(_readable, tensors)])[0]
@@ -39,7 +39,7 @@ def gated_mlp(
 ) -> Callable[..., Tensor]:
     if (device := _device(x, (gate, up, down))) is None:
         plain = partial(portable.gated_mlp, activation=activation)
-        return lambda x, *tensors: plain(x, *_layers(tensors, 2))
+        return lambda x, *tensors: plain(x, *layers_of(tensors, 2))
     (source, read), width = _input(x), len(gate.weight)
     first = launch.projection(device, source, (gate, up), (source.rows, width), activation, down)
     hidden = source._replace(stride=width, quantized=first.requantizes)
@@ -57,10 +57,6 @@ def _device(x: Tensor, layers: Sequence[Layer]) -> Device | None:
     require_fp8("FP8 linear layers", x.device)
     has_work = x.numel() and all(layer.weight.numel() for layer in layers)
     return describe(x.device) if has_work else None
-
-
-def _layers(tensors: Sequence[Tensor], each: int) -> list[Layer]:
-    return [Layer(*tensors[start : start + each]) for start in range(0, len(tensors), each)]
 
 
 def _input(example: Tensor) -> tuple[Input, Callable[[Tensor], Tensor]]:
