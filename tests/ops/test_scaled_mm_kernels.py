@@ -3,12 +3,15 @@
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
 
 import kernelzoo as kz
 from benchmarks.references.fp8 import FP8
+from kernelzoo.moe.specs import Gemm
+from kernelzoo.runtime.device import Device
 from kernelzoo.scaled_mm import tiles
 from kernelzoo.scaled_mm.arguments import Layer
 from kernelzoo.scaled_mm.ops import fp8_qkv
@@ -78,45 +81,73 @@ def test_right_with_requantising_in_the_epilogue(kernels, monkeypatch, width, qu
     assert_mlp_right(kz.fp8_gated_mlp(*inputs), inputs)
 
 
-def hopper_tile(monkeypatch, weight_rows, cluster):
+def hopper_tile(monkeypatch, weight_rows, splits):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm_90")
     from kernelzoo.scaled_mm.hopper import tiles as own
 
-    def pick(device, gemm, rows, in_groups):
-        requantizes = in_groups and gemm.blocks and gemm.width % 128 == 0 and weight_rows == 256
-        return own.Persistent(weight_rows, 4, cluster, requantizes)
+    def pick(device, gemm, rows, may_quantize, in_groups):
+        quantizes = may_quantize and gemm.blocks and rows <= 16
+        count = 1 if gemm.activation else splits
+        return own.shaped(gemm, rows, weight_rows, count, quantizes, in_groups)
 
     monkeypatch.setattr(own, "pick", pick)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "scales",
-    [("block", torch.float32), ("block", UE8M0), ("row", torch.bfloat16), ("tensor",)],
+    ("scales", "k", "width", "splits"),
+    [
+        (("block", torch.float32), 1152, 1280, 1),
+        (("block", UE8M0), 656, 336, 2),
+        (("row", torch.bfloat16), 656, 336, 1),
+        (("tensor",), 1152, 1280, 2),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("cluster", [1, 2])
+@pytest.mark.parametrize("rows", [3, 16, 21, 50, 99, 2501])
 @pytest.mark.parametrize("weight_rows", [128, 256])
-def test_right_with_each_persistent_tile(cuda, monkeypatch, weight_rows, cluster, scales):
-    hopper_tile(monkeypatch, weight_rows, cluster)
-    for k, width in [(1152, 1280), (400, 336)]:
-        for rows in (65, 300, 5000):
-            poison_free_memory(cuda.device)
-            inputs = linear_inputs(cuda.draw(), (rows,), k, width, *scales, dtype=torch.bfloat16)
-            assert_linear_right(kz.fp8_linear(*inputs), inputs)
-            inputs = mlp_inputs(cuda.draw(), (rows,), k, width, *scales)
-            assert_mlp_right(out := kz.fp8_gated_mlp(*inputs), inputs)
-            assert_same_bits(kz.fp8_gated_mlp(*inputs), out)
+def test_right_with_each_persistent_tile(
+    cuda, monkeypatch, weight_rows, rows, scales, k, width, splits
+):
+    hopper_tile(monkeypatch, weight_rows, splits)
+    poison_free_memory(cuda.device)
+    inputs = linear_inputs(cuda.draw(), (rows,), k, width, *scales)
+    assert_linear_right(kz.fp8_linear(*inputs), inputs)
+    inputs = mlp_inputs(cuda.draw(), (rows,), k, width, *scales, dtype=torch.bfloat16)
+    assert_mlp_right(out := kz.fp8_gated_mlp(*inputs), inputs)
+    assert_same_bits(kz.fp8_gated_mlp(*inputs), out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2, 13])
+def test_quantising_warps_keep_their_turns_from_tile_to_tile(cuda, monkeypatch, rows):
+    hopper_tile(monkeypatch, 128, 1)
+    x, *layer = linear_inputs(cuda.draw(), (rows,), 5 * 128, 400 * 128)
+    assert_linear_right(out := kz.fp8_linear(x, *layer), [x, *layer])
+    unaligned = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    assert_same_bits(kz.fp8_linear(unaligned, *layer), out)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [5, 200])
+def test_infinities_and_nans_stay_in_their_tokens(cuda, rows):
+    x, *weights = mlp_inputs(cuda.draw(), (rows,), 2048, 8192, dtype=torch.bfloat16)
+    expected = kz.fp8_gated_mlp(x, *weights)
+    x[0, 7], x[1, 300], x[2] = torch.nan, torch.inf, 0
+    out = kz.fp8_gated_mlp(x, *weights)
+    assert out[0].isnan().all()
+    assert_mlp_right(out[1:3], [x[1:3], *weights])
+    assert_same_bits(out[3:], expected[3:])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("granularity", ["block", "row"])
 @pytest.mark.parametrize(("k", "width"), [(4096, 14336), (576, 1536), (2880, 2880)])
-def test_real_sizes(cuda, granularity, k, width):
-    for rows in (1, 3, 16, 50, 128, 300, 1100):
-        inputs = mlp_inputs(cuda.draw(), (rows,), k, width, granularity, dtype=torch.bfloat16)
-        assert_mlp_right(kz.fp8_gated_mlp(*inputs), inputs)
+@pytest.mark.parametrize("rows", [1, 16, 50, 128, 300, 1100])
+def test_real_sizes(cuda, granularity, k, width, rows):
+    inputs = mlp_inputs(cuda.draw(), (rows,), k, width, granularity, dtype=torch.bfloat16)
+    assert_mlp_right(kz.fp8_gated_mlp(*inputs), inputs)
 
 
 @pytest.mark.gpu
@@ -124,7 +155,7 @@ def test_real_sizes(cuda, granularity, k, width):
 def test_each_argument_may_still_be_on_its_way(cuda, rows):
     from .late_writer import copy_late
 
-    inputs = mlp_inputs(cuda.draw(), (rows,), 2048, 4096)
+    inputs = mlp_inputs(cuda.draw(), (rows,), 2048, 8192)
     expected = kz.fp8_gated_mlp(*inputs)
     for place, tensor in enumerate(inputs):
         late = torch.zeros_like(tensor)
@@ -168,11 +199,11 @@ def names(launches):
 @pytest.mark.parametrize(
     ("granularity", "rows", "expected"),
     [
-        ("block", 1, "gated_streamed linear_streamed"),
-        ("block", 128, "quantize_blocks gated_persistent linear_streamed linear_sum"),
+        ("block", 1, "gated_persistent linear_persistent linear_sum"),
+        ("block", 128, "quantize_blocks gated_persistent linear_persistent linear_sum"),
         ("block", 4096, "quantize_blocks gated_persistent linear_persistent"),
-        ("row", 1, "gated_streamed quantize_blocks linear_streamed"),
-        ("row", 512, "quantize_blocks gated_persistent quantize_blocks linear_persistent"),
+        ("row", 1, "quantize_blocks gated_persistent quantize_blocks linear_persistent linear_sum"),
+        ("row", 1024, "quantize_blocks gated_persistent quantize_blocks linear_persistent"),
     ],
 )
 @pytest.mark.thorough("row")
@@ -183,9 +214,27 @@ def test_llamas_mlp_on_sm_90(granularity, rows, expected):
     assert_sound(launches, 90)
 
 
-def test_a_decoded_tokens_projections_quantise_for_themselves():
+@pytest.mark.parametrize("blocks", [False, True])
+def test_the_sm_90_rule_gives_only_tiles_that_can_run(blocks):
+    from kernelzoo.scaled_mm.hopper import tiles as own
+
+    device = Device(0, 90, 132, offline_gpu.SHARED_BYTES[90])
+    sizes = [16, 272, 1152, 4096, 18944]
+    for k, width, rows, gated in product(
+        sizes, sizes, [1, 9, 17, 40, 128, 129, 5000], ["", "silu"]
+    ):
+        gemm = Gemm(k, width, gated, 1, k, 0, k, 1, blocks=blocks)
+        if tile := own.pick(device, gemm, rows, True, blocks and bool(gated)):
+            steps = -(-k // 128)
+            assert (tile.splits - 1) * -(-steps // tile.splits) < steps
+            assert tile.splits == 1 or tile.count(gemm, rows) <= device.sm_count
+            assert tile.stages >= 4 and tile.stages % tile.promote_every == 0
+            assert not tile.quantizes or (blocks and tile.all_tokens)
+
+
+def test_a_decoded_tokens_projections_on_sm_90():
     launches = offline_gpu.in_subprocess(90, llama_attention)
-    assert names(launches) == "linear_streamed linear_streamed"
+    assert names(launches) == "quantize_blocks linear_streamed linear_persistent linear_sum"
     assert_sound(launches, 90)
 
 

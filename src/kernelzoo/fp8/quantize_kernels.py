@@ -147,7 +147,7 @@ def fp8_quantize_tensor(
         tl.store(scale_ptr, scale, block == 0)
 
 
-@triton.jit(do_not_specialize=["count", "rows", "down", "capacity"])
+@triton.jit(do_not_specialize=["count", "rows", "down", "capacity", "scale_stride"])
 def fp8_quantize_blocks(
     x_ptr,
     counts_ptr,
@@ -157,6 +157,7 @@ def fp8_quantize_blocks(
     rows,
     down,
     capacity,
+    scale_stride,
     COLUMNS: tl.constexpr,
     STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -171,6 +172,7 @@ def fp8_quantize_blocks(
 
     There are `count` blocks, in matrices that are `down` blocks high. A program takes a GROUP of
     them, in tiles of TALL by WIDE. `counts_ptr` and a STRIDE of its own need a HEIGHT of 1.
+    With a `scale_stride` the scales are column-major.
     """
     ACROSS: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
     TILES: tl.constexpr = (HEIGHT + TALL - 1) // TALL * ((WIDTH + WIDE - 1) // WIDE)
@@ -204,7 +206,8 @@ def fp8_quantize_blocks(
     else:  # After a reshape, Triton 3.6 can reduce over lanes that hold different blocks.
         amax = tl.max(tl.max(magnitudes, 2), 1)
     scale = scale_for(amax[:, None, None])
-    tl.store(scale_ptr + block, scale, exists)
+    place = block if scale_stride is None else block % ACROSS * scale_stride + band
+    tl.store(scale_ptr + place, scale, exists)
     for tile in range(TILES):
         index, mask = _tile(extent, tile, COLUMNS, WIDTH, TALL, WIDE)
         values = x if TILES == 1 else _load(x_ptr + index, mask)

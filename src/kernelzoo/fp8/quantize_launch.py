@@ -81,9 +81,16 @@ def per_tensor(device: Device, x: Rows, static: bool = False) -> Quantize:
 
 
 def per_block(
-    device: Device, x: Rows, block: tuple[int, int], scale_shape: tuple[int, ...]
+    device: Device,
+    x: Rows,
+    block: tuple[int, int],
+    scale_shape: tuple[int, ...],
+    scale_stride: int | None = None,
 ) -> Quantize:
-    """Blocks lie in the last two axes. A block of one whole row gives a scale for each row."""
+    """Blocks lie in the last two axes. A block of one whole row gives a scale for each row.
+
+    With a `scale_stride`, a matrix's scales come transposed, in lines of that length.
+    """
     (height, width), columns = block, x.shape[-1]
     rows = x.shape[-2] if height > 1 else 1
     wide = min(power_of_two(width), _LARGEST_TILE)
@@ -99,6 +106,7 @@ def per_block(
         rows=rows,
         down=ceil_div(rows, height),
         capacity=x.capacity,
+        scale_stride=scale_stride,
         COLUMNS=columns,
         STRIDE=columns if x.stride is None else x.stride,
         HEIGHT=height,
@@ -108,6 +116,8 @@ def per_block(
         WIDE=wide,
         NATIVE=device.fp8,
     )
+    if scale_stride is not None:
+        scale_shape = scale_shape[1], scale_stride
     new_out, new_scale = _allocators(device, x, scale_shape)
 
     def run(x: Tensor, _: Tensor | None, counts: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,14 @@ def gdc_wait(PDL: tl.constexpr, LAUNCH_DEPENDENTS: tl.constexpr = True):
 
 
 @triton.jit
+def gdc_wait_as_last(PDL: tl.constexpr):
+    """For an op's last kernel: let the next start, then wait. Every op's first kernel waits too."""
+    if PDL:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+
+
+@triton.jit
 def prefetch_rows(first_ptr, stride, count, width):
     """Ask for `count` rows, at most one for each thread, to be brought into L2.
 

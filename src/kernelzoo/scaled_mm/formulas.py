@@ -1,7 +1,20 @@
-"""Device functions for the weights' scales, shared by Triton and Gluon kernels."""
+"""Device functions for the scales, shared by Triton and Gluon kernels."""
 
 import triton
 import triton.language as tl
+
+from ..fp8.formulas import fp8_bits, quotient
+
+
+@triton.jit
+def quantized(values, scale, NATIVE: tl.constexpr):
+    return fp8_bits(quotient(values, scale, True), NATIVE).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def scale_stride(rows):
+    """The scales of x are column-major. A group's are padded to 16 bytes, for TMA to copy."""
+    return tl.cast((rows + 3) // 4 * 4, tl.int64)
 
 
 @triton.jit

@@ -8,23 +8,18 @@ import torch
 import triton
 import triton.language as tl
 
-from ..fp8.formulas import finite_abs, fp8_bits, quotient, scale_for
+from ..fp8.formulas import finite_abs, scale_for
 from ..fp8.kernels import operand, unfolded
 from ..moe.formulas import SCALE_BLOCK
 from ..moe.gating import hidden_values
-from ..runtime.pdl import gdc_wait, prefetch_rows
+from ..runtime.pdl import gdc_wait, gdc_wait_as_last
 from ..runtime.rows import grouped_order
-from .formulas import in_fp32
+from .formulas import in_fp32, quantized, scale_stride
 
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 _GROUP_M = tl.constexpr(16)
 _AMAX_BLOCK = tl.constexpr(4096)
-
-
-@triton.jit
-def _quantized(values, scale, NATIVE: tl.constexpr):
-    return fp8_bits(quotient(values, scale, True), NATIVE).to(tl.float8e4nv, bitcast=True)
 
 
 @triton.jit
@@ -47,16 +42,6 @@ def _k_range(GEMM: tl.constexpr, TILE: tl.constexpr):
     STEP: tl.constexpr = TILE.fold * TILE.block_k
     STEPS: tl.constexpr = (GEMM.k + STEP * TILE.splits - 1) // (STEP * TILE.splits)
     return (tl.program_id(1) * (STEPS * STEP) if TILE.splits > 1 else 0), STEPS
-
-
-@triton.jit
-def _prefetch(weight_ptr, first, count, first_token, GEMM, TILE, PDL: tl.constexpr):
-    if PDL and TILE.prefetch > 0:
-        start = tl.minimum(_k_range(GEMM, TILE)[0], GEMM.k - TILE.prefetch)
-        count = tl.where(first_token == 0, count, 0)
-        prefetch_rows(
-            weight_ptr + first.to(tl.int64) * GEMM.k + start, GEMM.k, count, TILE.prefetch
-        )
 
 
 @triton.jit
@@ -117,9 +102,9 @@ def _gemm(x, weights, GEMM, TILE, NATIVE: tl.constexpr, PDL: tl.constexpr):
         starts = tl.multiple_of(starts, 16)
     pointers = starts[:, None] + weight_k
     xs, x_k, exists = operand(x_ptr, x_stride, first_token, rows, TOKENS, FOLD, PART)
-    gdc_wait(PDL)
+    gdc_wait(PDL, LAUNCH_DEPENDENTS=not GEMM.stacked)
     if x_scale_ptr is not None:
-        x_scales = x_scale_ptr + tl.minimum(token, rows - 1) * GEMM.x_scale_stride
+        x_scales = x_scale_ptr + tl.minimum(token, rows - 1)
     elif not GEMM.blocks:
         x_scale = _token_scales(x_ptr, x_stride, rows, token, GEMM.k)
     acc = tl.zeros((TOKENS, ROWS) if TOKENS_LEFT else (ROWS, TOKENS * FOLD), tl.float32)
@@ -137,14 +122,13 @@ def _gemm(x, weights, GEMM, TILE, NATIVE: tl.constexpr, PDL: tl.constexpr):
                 values = values.to(tl.float32)
                 if GEMM.blocks:
                     x_scale = scale_for(tl.max(finite_abs(values), 1), True)
-                values = _quantized(values, x_scale[:, None], NATIVE)
+                values = quantized(values, x_scale[:, None], NATIVE)
             if GEMM.blocks:
                 group = start // SCALE_BLOCK
                 weight_scale = _block_scales(scale_ptrs, left, group, ROWS, GEMM, TILE)
                 if x_scale_ptr is not None:
-                    x_scale = tl.load(
-                        x_scales + tl.minimum(group + x_fold, GEMM.x_scale_stride - 1)
-                    )
+                    own = tl.minimum(group + x_fold, GEMM.x_scale_stride - 1)
+                    x_scale = tl.load(x_scales + own * scale_stride(rows))
                 scale = _scales(weight_scale, x_scale, TOKENS_LEFT)
                 acc += _product(weight, values, None, TOKENS_LEFT) * scale
             else:
@@ -210,7 +194,6 @@ def fp8_linear_streamed(
         scale_ptr = tl.where(own, second_scale_ptr if layer == 1 else third_scale_ptr, scale_ptr)
         if bias_ptr is not None:
             bias_ptr = tl.where(own, second_bias_ptr if layer == 1 else third_bias_ptr, bias_ptr)
-    _prefetch(weight_ptr, left, tl.minimum(width - left, CHANNELS), first_token, GEMM, TILE, PDL)
     folded = tl.minimum(left + tl.arange(0, CHANNELS * TILE.fold) % CHANNELS, width - 1)
     x = x_ptr, x_scale_ptr, x_stride, first_token, rows, k
     weights = (weight_ptr, weight_ptr), (scale_ptr, scale_ptr), left, folded
@@ -231,7 +214,7 @@ def fp8_linear_sum(
     """Add up the results of split-K, in a fixed order."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    gdc_wait(PDL)
+    gdc_wait_as_last(PDL)
     for _ in tl.static_range(SPLITS):
         total += tl.load(partials_ptr + index, index < size)
         partials_ptr += size
@@ -262,14 +245,12 @@ def fp8_gated_streamed(
     ACROSS: tl.constexpr = (GEMM.width + COLUMNS - 1) // COLUMNS
     first_token, tile = _corner(rows, ACROSS, TILE)
     left = tile * COLUMNS
-    count = tl.minimum(GEMM.width - left, COLUMNS)
-    _prefetch(gate_ptr, left, count, first_token, GEMM, TILE, PDL)
-    _prefetch(up_ptr, left, count, first_token, GEMM, TILE, PDL)
     index = tl.arange(0, TILE.channels * TILE.fold) % TILE.channels
     folded = tl.minimum(left + index // 16 * 8 + index % 8, GEMM.width - 1)
     weights = (gate_ptr, up_ptr), (gate_scale_ptr, up_scale_ptr), left, folded
     x = x_ptr, x_scale_ptr, x_stride, first_token, rows, k
     both = _gemm(x, weights, GEMM, TILE, NATIVE, PDL).to(DTYPE)
+    gdc_wait(PDL)  # Any sooner, the next GEMM's CTAs would crowd onto the SMs that are idle.
     both = both.reshape((COLUMNS // 8, 2, 8, TILE.tokens)).permute((0, 2, 3, 1))
     gate, up = both.reshape((COLUMNS, TILE.tokens, 2)).split()
     hidden = hidden_values(gate, up, GEMM)
@@ -277,8 +258,8 @@ def fp8_gated_streamed(
     if hidden_scale_ptr is not None:  # Columns past the end repeat the last, so the amax is right.
         hidden = hidden.to(tl.float32)
         scale = scale_for(tl.max(finite_abs(hidden), 0), True)
-        tl.store(hidden_scale_ptr + token * ACROSS + tile, scale, token < rows)
-        hidden = _quantized(hidden, scale[None, :], NATIVE)
+        tl.store(hidden_scale_ptr + tile * scale_stride(rows) + token, scale, token < rows)
+        hidden = quantized(hidden, scale[None, :], NATIVE)
     column = left + tl.arange(0, COLUMNS)[:, None]
     mask = (column < GEMM.width) & (token < rows)[None, :]
     tl.store(hidden_ptr + token[None, :] * GEMM.width + column, hidden, mask)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ..fp8.arguments import FP8
-from ..fp8.quantize_launch import Rows
+from ..fp8.quantize_launch import Rows, per_block
 from ..moe.formats import GROUP
-from ..moe.launch import quantizer
 from ..moe.specs import Gemm
 from ..runtime.architectures import specialized
 from ..runtime.device import Device
@@ -55,25 +54,26 @@ def projection(
     gemm, widths = _spec(layers, activation), tuple(len(layer.weight) for layer in layers)
     # A token's scale would need all of its hidden values, and a CTA has only some.
     in_groups = following is not None and "block" in granularities(following)
-    own: Any = (
-        specialized(device, __package__) if x.rows > tiles.FEW_TOKENS and len(layers) < 3 else None
-    )
-    tile = own and own.pick_tile(device, gemm, x.rows, x.dtype, in_groups)
+    own: Any = specialized(device, __package__) if len(layers) < 3 else None
+    tile = own and own.pick_tile(device, gemm, x, in_groups)
     tile = tile or tiles.pick(
         device, gemm, x.rows, 0 if x.quantized else x.dtype.itemsize, in_groups
     )
-    quantize = None
+    quantize, scale_stride = None, ceil_div(x.rows, 4) * 4  # As in `formulas.scale_stride`.
     if not (x.quantized or tile.quantizes):
         rows = Rows(x.place, (x.rows, gemm.k), x.stride)
-        quantize = quantizer(device, rows, "group" if gemm.blocks else "token")
+        block = 1, GROUP if gemm.blocks else gemm.k
+        quantize = per_block(device, rows, block, (x.rows, gemm.x_scale_stride), scale_stride)
     if isinstance(tile, tiles.Streamed):
         multiply = _streamed(device, x, gemm, tile, widths, layers[0].bias is not None)
     else:
-        multiply = own.bind(device, gemm, tile, x.rows, x.dtype)
+        multiply = own.bind(device, gemm, tile, x)
+    if tile.splits > 1:
+        multiply = _summed(device, x, gemm, tile.splits, multiply)
     new_out = empty(shape, FP8 if tile.requantizes else x.dtype, x.place)
     new_scale: Callable[[], Tensor | None] = lambda: None  # noqa: E731
     if tile.requantizes:
-        new_scale = empty((x.rows, ceil_div(gemm.width, GROUP)), torch.float32, x.place)
+        new_scale = empty((ceil_div(gemm.width, GROUP), scale_stride), torch.float32, x.place)
 
     def run(x: Tensor, scale: Tensor | None, tensors: Sequence[Tensor]) -> tuple[Tensor, Any]:
         if quantize:
@@ -136,7 +136,7 @@ def _streamed(
         biases = no_biases or (*tensors[2::3], *unused)
         run(x, scale, *tensors[::each], *unused, *tensors[1::each], *unused, *biases, out)
 
-    return multiply if tile.splits == 1 else _summed(device, x, gemm, tile.splits, multiply)
+    return multiply
 
 
 def _summed(

@@ -1,8 +1,4 @@
-"""Tile rules of the plain kernels. They depend on sizes and the device, never on a timing.
-
-The constants are carried over from `fp8.tiles` and `moe.tiles`. They have not been fitted to these
-kernels.
-"""
+"""Tile rules of the plain kernels. They depend on sizes and the device, never on a timing."""
 
 from dataclasses import dataclass, replace
 
@@ -13,16 +9,14 @@ from ..runtime.sizes import ceil_div, power_of_two
 
 FEW_TOKENS = 64
 """Up to here, reading the weights is what takes the time."""
+SHORT_K = 4096
+"""Up to here, smaller tiles cost less than the launch that adds up a split K."""
 _PROMOTION_K = 512
 """Without blocks, the tensor cores' accumulators are added to fp32 ones after this much of K."""
-_PREFETCH_BYTES = 8 << 20
-"""Of the weights, asked for while the kernel before is finishing."""
 _SPARE_BYTES = 12 << 10
 """Shared memory that a kernel needs beside its stages."""
 # Each split writes fp32 results, and reads them again. So it has at least this much of K.
 _SPLIT_K = 1024
-# In a narrow tile the quantising of a step cannot hide behind its loads for longer than this.
-_QUANTIZING_K = 8192
 
 
 @dataclass(frozen=True)
@@ -39,8 +33,6 @@ class Streamed:
     """How many programs share a tile by split-K."""
     promote_every: int = 1
     """K steps between promotions of the accumulators."""
-    prefetch: int = 0
-    """How many bytes of each row of weights."""
     quantizes: bool = False
     """Whether it quantises x as it reads it."""
     requantizes: bool = False
@@ -66,7 +58,6 @@ def pick(device: Device, gemm: Gemm, rows: int, x_bytes: int, in_groups: bool) -
         tile,
         stages=max(2, min(tile.stages, (device.shared_bytes - _SPARE_BYTES) // stage_bytes)),
         promote_every=max(1, _PROMOTION_K // tile.block_k),
-        prefetch=min(gemm.k, _PREFETCH_BYTES // (gemm.weight_count * tile.splits) // 128 * 128),
     )
 
 
@@ -87,22 +78,21 @@ def _decoding(
     wide = Streamed(128, 16, quantizes=True) if may_quantize else Streamed(128, 16, 1, 256, 3)
     if _fills(device, wide, gemm, rows):
         return wide
-    if may_quantize and rows <= 4 and gemm.k <= _QUANTIZING_K:
-        tile = Streamed(32, 4, fold=4, stages=5, warps=8, quantizes=True)
-        return tile if _fills(device, tile, gemm, rows) else replace(tile, channels=16, warps=4)
     tokens = power_of_two(rows)
-    for tile in (Streamed(64, 16, 1, 256, 5), Streamed(32, max(8, tokens), 2, 128, 8)):
-        if _fills(device, tile, gemm, rows):
-            return tile
-    return Streamed(16, max(4, tokens), fold=4, stages=6)
+    for tile in (Streamed(64, 16, 1, 256, 5), Streamed(32, max(8, tokens), 2, 256, 4)):
+        if _fills(device, tile, gemm, rows, 0.7):
+            # A CTA that has its SM to itself needs more bytes in flight.
+            alone = tile.count(gemm, rows) <= device.sm_count and device.capability >= 90
+            return replace(tile, block_k=512 // tile.fold, stages=4 * tile.fold) if alone else tile
+    return Streamed(16, max(4, tokens), fold=4, block_k=256, stages=3)
 
 
 def _batched(device: Device, gemm: Gemm, rows: int) -> Streamed:
-    """Where tiles are few, split K rather than shrink them, since small ones reread x from L2."""
+    """Where tiles are few, split a long K rather than shrink them. Small ones reread x from L2."""
     tokens = min(power_of_two(rows), 128 if device.capability >= 90 else 64)
     tile = Streamed(128, tokens, warps=8 if tokens >= 64 else 4)
-    most_splits = 1 if gemm.activation else min(8, max(1, gemm.k // _SPLIT_K))
-    for smaller in ({"channels": 64, "tokens": min(tokens, 64), "warps": 4}, {"tokens": 32}):
+    most_splits = 1 if gemm.activation or gemm.k <= SHORT_K else min(8, gemm.k // _SPLIT_K)
+    for fewer in (64, 32, 16):
         if not _fills(device, tile, gemm, rows, 0.7 / most_splits):
-            tile = replace(tile, stages=6, **smaller)  # type: ignore[arg-type]
+            tile = Streamed(64, min(tokens, fewer), block_k=256, stages=5)
     return replace(tile, splits=min(most_splits, max(1, device.sm_count // tile.count(gemm, rows))))

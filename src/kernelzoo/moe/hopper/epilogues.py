@@ -44,7 +44,7 @@ def _pointers(ptr, ROWS, COLUMNS, work, left, WIDTH, STRIDE, EACH: gl.constexpr 
 
 
 @jit
-def _store(ptr, values, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
+def store_tile(ptr, values, work, left, WIDTH, STRIDE, EACH: gl.constexpr = 16):
     ROWS: gl.constexpr = values.shape[0]
     pointers, mask = _pointers(ptr, ROWS, values.shape[1], work, left, WIDTH, STRIDE, EACH)
     gl.store(pointers, _in_rows(values, EACH), mask)
@@ -86,20 +86,20 @@ def activate(acc, outputs, work, DTYPE, GEMM, TILE):
         for half in gl.static_range(2):
             both = _in_rows(_rounded(acc[half], bias_ptr, work[0], starts[half], DTYPE, GEMM))
             if projected_ptr is not None:
-                _store(projected_ptr, both, work, starts[half], 2 * N, 2 * N)
+                store_tile(projected_ptr, both, work, starts[half], 2 * N, 2 * N)
             gate, up = even_and_odd(both)
-            _store(hidden_ptr, hidden_values(gate, up, GEMM), work, starts[half] // 2, N, N, 8)
+            store_tile(hidden_ptr, hidden_values(gate, up, GEMM), work, starts[half] // 2, N, N, 8)
     else:
         gate = _rounded(acc[0], bias_ptr, work[0], starts[0], DTYPE, GEMM)
         up = _rounded(acc[1], bias_ptr, work[0], starts[1], DTYPE, GEMM)
         if projected_ptr is not None:
             gate, up = _in_rows(gate), _in_rows(up)
-            _store(projected_ptr, gate, work, work[3], N, 2 * N)
-            _store(projected_ptr + N, up, work, work[3], N, 2 * N)
+            store_tile(projected_ptr, gate, work, work[3], N, 2 * N)
+            store_tile(projected_ptr + N, up, work, work[3], N, 2 * N)
         hidden = hidden_values(gate, up, GEMM)
         if scale_ptr is not None:
             hidden = _quantized(hidden, scale_ptr, work, GEMM)
-        _store(hidden_ptr, hidden, work, work[3], N, N)
+        store_tile(hidden_ptr, hidden, work, work[3], N, N)
 
 
 @jit
@@ -108,7 +108,7 @@ def store_rows(acc, outputs, work, DTYPE, GEMM, TILE):
     starts = work[3], second_half(work[3], GEMM, TILE)
     for half in gl.static_range(2):
         values = _rounded(acc[half], bias_ptr, work[0], starts[half], DTYPE, GEMM)
-        _store(out_ptr, values, work, starts[half], GEMM.width, GEMM.width)
+        store_tile(out_ptr, values, work, starts[half], GEMM.width, GEMM.width)
 
 
 @jit
@@ -136,12 +136,12 @@ def _differentiate_part(grad, weight, projected, outputs, work, left, DTYPE, GEM
     grad_gate, grad_up, weighted, terms = gating_gradients(grad, weight[:, None], gate, up, GEMM)
     if GEMM.interleaved:
         both = gl.join(grad_gate, grad_up).reshape((grad.shape[0], 2 * TERM_COLUMNS))
-        _store(out_ptr, both, work, 2 * left, 2 * N, 2 * N)
+        store_tile(out_ptr, both, work, 2 * left, 2 * N, 2 * N)
     else:
-        _store(out_ptr, grad_gate, work, left, N, 2 * N)
-        _store(out_ptr + N, grad_up, work, left, N, 2 * N)
+        store_tile(out_ptr, grad_gate, work, left, N, 2 * N)
+        store_tile(out_ptr + N, grad_up, work, left, N, 2 * N)
     if weighted_ptr is not None:
-        _store(weighted_ptr, weighted, work, left, N, N, EACH)
+        store_tile(weighted_ptr, weighted, work, left, N, N, EACH)
     if N % TERM_COLUMNS != 0:  # Past the end, the terms hold anything.
         column = gl.arange(0, TERM_COLUMNS, gl.SliceLayout(0, terms.type.layout))
         terms = gl.where(column[None, :] < N - left, terms, 0.0)

@@ -17,7 +17,6 @@ from .layouts import accumulator_layout
 
 BOX_BYTES = gl.constexpr(WARPGROUP_ROWS * 128)
 """A warp group's rows of a stage. A transposed operand comes in boxes of this size too."""
-_READING_WARPS = gl.constexpr(8)
 
 
 @jit
@@ -33,8 +32,8 @@ def _barrier(pipeline, stage, EMPTIED: gl.constexpr, TILE: gl.constexpr):
 
 
 @jit
-def new_pipeline(TILE: gl.constexpr, ARRIVALS: gl.constexpr = 1):
-    """A stage is full after so many of the producer's ARRIVALS."""
+def new_pipeline(TILE: gl.constexpr, ARRIVALS: gl.constexpr = 1, CONSUMERS: gl.constexpr = 2):
+    """A stage is full after so many of the producer's ARRIVALS. CONSUMERS are warp groups."""
     return run_ptx(
         """{
         .reg .pred wanted;
@@ -55,7 +54,7 @@ def new_pipeline(TILE: gl.constexpr, ARRIVALS: gl.constexpr = 1):
         }""",
         TILE.stages * TILE.stage_bytes,
         TILE.stages,
-        _READING_WARPS * TILE.cluster,
+        4 * CONSUMERS * TILE.cluster,
         ARRIVALS,
     )
 
@@ -99,11 +98,15 @@ def with_descriptor(kernel: str, place: int, instruction: str, rank: int = 2) ->
 
 
 @constexpr_function
-def _load(cluster: int) -> str:
+def _load(cluster: int, once: bool) -> str:
     load = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
     arguments = "[$1], [matrix, {$2, $3}], [$4]"
-    load += f".multicast::cluster {arguments}, both" if cluster > 1 else f" {arguments}"
-    return load
+    if cluster > 1:
+        load, arguments = f"{load}.multicast::cluster", f"{arguments}, both"
+    if once:
+        policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy"
+        load, arguments = f"{policy}; {load}.L2::cache_hint", f"{arguments}, policy"
+    return f"{load} {arguments}"
 
 
 @jit
@@ -126,19 +129,38 @@ def wait_until_full(pipeline, position, TILE: gl.constexpr):
 
 
 @jit
-def acquire(pipeline, position, TILE: gl.constexpr):
-    """For one thread. `wait_until_empty`, and expect TMA to fill the whole stage."""
+def acquire(pipeline, position, TILE: gl.constexpr, BYTES: gl.constexpr = None):
+    """For one thread. `wait_until_empty`, and expect TMA to fill the stage, or BYTES of it."""
     address, full = wait_until_empty(pipeline, position, TILE)
-    run_ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, TILE.stage_bytes)
+    run_ptx(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", full, BYTES or TILE.stage_bytes
+    )
     return address, full
 
 
 @jit
 def load_box(
-    KERNEL: gl.constexpr, PLACE: gl.constexpr, row, column, address, full, CLUSTER: gl.constexpr = 1
+    KERNEL: gl.constexpr,
+    PLACE: gl.constexpr,
+    row,
+    column,
+    address,
+    full,
+    CLUSTER: gl.constexpr = 1,
+    ONCE: gl.constexpr = False,
 ):
-    """For one thread. The box arrives at that address in each of CLUSTER CTAs."""
-    run_ptx(with_descriptor(KERNEL, PLACE, _load(CLUSTER)), address, column, row, full)
+    """For one thread. The box arrives at that address in each of CLUSTER CTAs.
+
+    What is read only ONCE is the first to leave L2.
+    """
+    run_ptx(with_descriptor(KERNEL, PLACE, _load(CLUSTER, ONCE)), address, column, row, full)
+
+
+@jit
+def prefetch_box(KERNEL: gl.constexpr, PLACE: gl.constexpr, row, column):
+    """For one thread. Into L2, which is safe before `gdc_wait`."""
+    PREFETCH: gl.constexpr = "cp.async.bulk.prefetch.tensor.2d.L2.global [matrix, {$1, $2}]"
+    run_ptx(with_descriptor(KERNEL, PLACE, PREFETCH), column, row)
 
 
 @jit
@@ -157,7 +179,7 @@ def wait_for_consumers(pipeline, position, TILE: gl.constexpr):
 
 
 @jit
-def _release(pipeline, next_stage, wanted, TILE: gl.constexpr):
+def release(pipeline, next_stage, wanted, TILE: gl.constexpr):
     """Hand back the stage before `next_stage`, to each CTA that fills it."""
     empty = _barrier(pipeline, gl.where(next_stage == 0, TILE.stages, next_stage) - 1, True, TILE)
     run_ptx(_arrival(TILE.cluster), empty, gl.where(wanted, TILE.cluster, 0))
@@ -222,7 +244,8 @@ def repeated(dtype: object, count: int) -> tuple[object, ...]:
 
 
 @jit
-def _update(acc, PTX: gl.constexpr, numbers):
+def update(acc, PTX: gl.constexpr, numbers):
+    """PTX gets `acc` twice, and then each of the numbers as often as one of `acc` has registers."""
     EACH: gl.constexpr = acc[0].shape[1] // 2
     RULES: gl.constexpr = _constraints(EACH * len(acc), EACH * len(numbers))
     return gl.inline_asm_elementwise(
@@ -255,30 +278,14 @@ def mma(acc, pipeline, position, first, end, TILE: gl.constexpr, WARPGROUP: gl.c
         wait_until_full(pipeline, (stage, phase), TILE)
         start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
         left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES // 16 + BOXES)
-        acc = _update(acc, PTX, (left, right, step))
-        _release(pipeline, stage, step > 0, TILE)
+        acc = update(acc, PTX, (left, right, step))
+        release(pipeline, stage, step > 0, TILE)
         stage, phase = advance(stage, phase, TILE.stages)
     return acc, (stage, phase)
 
 
 @jit
-def mma_columns(acc, pipeline, stage, FIRST: gl.constexpr, TILE: gl.constexpr, WARPGROUP):
-    """Return one full stage's product, with as many of its columns as `acc` has, from the FIRST on.
-
-    The last columns release the stage. Neither operand is transposed.
-    """
-    PTX: gl.constexpr = _wgmma_ptx(len(acc), acc[0].shape[1], TILE.element, False, False)
-    start = (pipeline & 0x3FFFF) // 16 + stage * (TILE.stage_bytes // 16)
-    left, right = start + WARPGROUP * BOX_BYTES // 16, start + (2 * BOX_BYTES + 128 * FIRST) // 16
-    acc = _update(acc, PTX, (left, right, gl.to_tensor(0)))
-    acc = _update(acc, "wgmma.wait_group.sync.aligned 0;", ())
-    if 2 * BOX_BYTES + 128 * (FIRST + len(acc) * acc[0].shape[1]) == TILE.stage_bytes:
-        _release(pipeline, stage + 1, gl.to_tensor(True), TILE)
-    return acc
-
-
-@jit
 def drain(acc, pipeline, position, steps, TILE: gl.constexpr):
-    acc = _update(acc, "wgmma.wait_group.sync.aligned 0;", ())
-    _release(pipeline, position[0], steps > 0, TILE)
+    acc = update(acc, "wgmma.wait_group.sync.aligned 0;", ())
+    release(pipeline, position[0], steps > 0, TILE)
     return acc

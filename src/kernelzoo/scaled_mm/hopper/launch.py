@@ -1,44 +1,51 @@
 """Bound launches of the sm_90 GEMMs."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from ...fp8.arguments import FP8
 from ...moe.formats import GROUP
 from ...moe.specs import Gemm
 from ...runtime.device import Device
 from ...runtime.hopper.pipeline_launch import PipelineLaunch
+from ...runtime.layout import dense_and_aligned
 from ...runtime.tma import matrix
 from ..kernels import DTYPES
+from ..launch import Input
 from . import kernels, tiles
-from .tiles import Persistent
+from .tiles import SCALE_SLOT_BYTES, Persistent
 
 
-def pick_tile(
-    device: Device, gemm: Gemm, rows: int, dtype: torch.dtype, in_groups: bool
-) -> Persistent | None:
+def pick_tile(device: Device, gemm: Gemm, x: Input, in_groups: bool) -> Persistent | None:
     """Return None where the plain kernels are to run."""
-    fits = dtype.itemsize == 2 and gemm.k % 16 == 0 and gemm.width % 16 == 0
-    return tiles.pick(device, gemm, rows, in_groups) if fits else None
+    if x.dtype.itemsize != 2 or gemm.k % 16 or gemm.width % 16:
+        return None
+    return tiles.pick(device, gemm, x.rows, not x.quantized and x.stride == gemm.k, in_groups)
 
 
-def bind(
-    device: Device, gemm: Gemm, tile: Persistent, rows: int, dtype: torch.dtype
-) -> Callable[..., None]:
-    """Takes quantised x, its scales, the layers' tensors, the result and its scales."""
-    x = matrix(FP8, (rows, gemm.k), gemm.k, (tile.rows, GROUP))
-    weight = matrix(FP8, (gemm.width, gemm.k), gemm.k, (tile.weight_rows // 2, GROUP))
+def bind(device: Device, gemm: Gemm, tile: Persistent, x: Input) -> Callable[..., None]:
+    """Takes x, its scales, the layers' tensors, the result and its scales."""
+    weights = 2 if gemm.activation else 1
+    weight = matrix(FP8, (gemm.width, gemm.k), gemm.k, (tile.weight_rows // weights, GROUP))
+    tokens = [] if tile.quantizes else [matrix(FP8, (x.rows, gemm.k), gemm.k, (tile.tokens, GROUP))]
     run = PipelineLaunch(
         kernels.fp8_gated_persistent if gemm.activation else kernels.fp8_linear_persistent,
         device,
         tile,
-        tile.clusters(gemm, rows),
-        [x, weight, weight] if gemm.activation else [x, weight],
-        rows=rows,
-        DTYPE=DTYPES[dtype],
+        tile.ctas(device, gemm, x.rows),
+        [weight] * weights + tokens,
+        tile.stages * SCALE_SLOT_BYTES,
+        rows=x.rows,
+        DTYPE=DTYPES[x.dtype],
         GEMM=gemm,
     ).run
-    if gemm.activation:
-        return lambda x, scale, own, *results: run(x, *own[::2], scale, *own[1::2], *results)
-    return lambda x, scale, own, out, _: run(x, own[0], scale, own[1], (*own, None)[2], out)
+
+    def gated(x: Tensor, scale: Tensor | None, own: Any, *results: Tensor | None) -> None:
+        run(*own[::2], dense_and_aligned(x), scale, *own[1::2], *results)
+
+    def linear(x: Tensor, scale: Tensor | None, own: Any, out: Tensor, _: None) -> None:
+        run(own[0], dense_and_aligned(x), scale, own[1], (*own, None)[2], out)
+
+    return gated if gemm.activation else linear
