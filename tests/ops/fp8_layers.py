@@ -56,7 +56,10 @@ def linear_bound(out):
 
 
 MLP_BOUND = 0.015
-"""As for the experts: sums in another order flip a few roundings of the hidden values."""
+"""As for the experts: sums in another order flip a few roundings of the hidden values.
+
+It holds over some thousands of those. Among a few hundred, one flip alone can pass it.
+"""
 
 
 def assert_linear_right(out, inputs):

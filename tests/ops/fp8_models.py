@@ -7,12 +7,15 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.integrations import finegrained_fp8
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import kernelzoo as kz
 from benchmarks.references import scaled_mm as reference
 
+from .fp8_layers import MLP_BOUND, linear_bound
 from .moe_layers import error
 from .test_patch import batch, build, our_ops
 
@@ -61,6 +64,29 @@ def stock_on_the_reference():
 def logits(model, device, rows=2):
     inputs = batch(device, rows)
     return model(inputs["input_ids"]).logits
+
+
+class _CallByCall(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        got = function(*args, **(kwargs or {}))
+        if not function.name().startswith(("kernelzoo::fp8", "kernelzoo::fused")):
+            return got
+        expected = function(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+        out, exact = (tree_leaves(own)[0] for own in (got, expected))
+        single = function.name().endswith(("linear", "qkv"))
+        assert error(out.cpu(), exact) <= (linear_bound(out) if single else MLP_BOUND)
+        out.copy_(exact)
+        return got
+
+
+def checked_logits(model, device, rows=2):
+    """Hold each FP8 op to its own bound against the CPU's result, and go on from that result.
+
+    FP8 tensor cores keep 14 bits, which flips a few roundings in the next quantiser. Those flip
+    more in the one after, until two layers differ by as much as quantising itself changes them.
+    """
+    with _CallByCall():
+        return logits(model, device, rows)
 
 
 def assert_alike(got, expected):

@@ -26,6 +26,7 @@ from .fp8_layers import UE8M0
 from .fp8_models import (
     EXPERTS,
     assert_alike,
+    checked_logits,
     converted,
     load,
     logits,
@@ -65,7 +66,8 @@ def test_a_fine_grained_model_computes_what_its_own_modules_do(device, family, e
     assert ops_of(report.model, device) == expected
     assert ops_of(report.model, device, rows=10) == expected - {"fp8_qkv"}
     for rows in (2, 10):
-        assert_alike(logits(report.model, device, rows), stock_logits(report.model, device, rows))
+        got = checked_logits(report.model, device, rows)
+        assert_alike(got, stock_logits(report.model, device, rows))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
@@ -86,7 +88,7 @@ def test_other_fine_grained_scales(device, kind):
             elif name.endswith("scale_inv"):
                 scale.data = scale.to(torch.bfloat16 if kind == "bf16" else UE8M0)
     assert not kz.patch(model).skipped
-    assert_alike(logits(model, device), stock_logits(model, device))
+    assert_alike(checked_logits(model, device), stock_logits(model, device))
 
 
 def test_fp8_experts_as_an_experts_implementation(device):
@@ -127,13 +129,13 @@ def test_another_kind_of_fp8_layer_is_reported(device):
 def test_less_fusion_is_reported_and_right(device):
     report = kz.patch(model := converted(device, "phi3", intermediate_size=200))
     assert "run one by one" in report.limited["model.layers.0.mlp"]  # Its halves share a block.
-    assert_alike(logits(model, device), stock_logits(model, device))
+    assert_alike(checked_logits(model, device), stock_logits(model, device))
     report, seen = kz.patch(model := converted(device)), []
-    expected, layer = logits(model, device), model.model.layers[1]
+    expected, layer = checked_logits(model, device), model.model.layers[1]
     for linear in (layer.mlp.up_proj, layer.self_attn.k_proj):
         linear.register_forward_hook(lambda *_: seen.append(1))
     assert [*report.limited] == ["model.layers.1.mlp"]
-    assert_alike(logits(model, device), expected)
+    assert_alike(checked_logits(model, device), expected)
     assert len(seen) == 2
 
 
@@ -241,7 +243,8 @@ def test_a_compressed_tensors_checkpoint_matches_that_librarys_emulation(device,
     report = kz.patch(model := load(folder, device))
     assert (report.skipped, report.limited) == ({}, {})
     assert ops_of(model, device) == FUSED
-    assert_alike(got := logits(model, device), expected)
+    assert_alike(checked_logits(model, device), expected)
+    got = logits(model, device)
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
     model.save_pretrained(tmp_path / "second")
     assert_same_bits(logits(kz.patch(load(tmp_path / "second", device)).model, device), got)
@@ -265,7 +268,7 @@ def test_compressed_tensors_with_optimized_inference(device, tmp_path):
     assert type(model.model.layers[0].mlp.up_proj) is CompressedTensorsFP8Linear
     assert not kz.patch(model).skipped
     assert ops_of(model, device) == FUSED
-    assert_alike(logits(model, device), logits(load(folder, device), device))
+    assert_alike(checked_logits(model, device), logits(load(folder, device), device))
 
 
 def test_compressed_layers_under_accelerates_device_hooks(device, tmp_path):
@@ -274,7 +277,7 @@ def test_compressed_layers_under_accelerates_device_hooks(device, tmp_path):
     add_hook_to_module(model.model.layers[0].mlp.up_proj, AlignDevicesHook(device))
     report = kz.patch(model)
     assert not report.skipped
-    assert_alike(logits(model, device), expected)
+    assert_alike(checked_logits(model, device), expected)
     report.undo()
     assert_same_bits(logits(model, device), expected)
 

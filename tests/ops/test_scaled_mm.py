@@ -150,7 +150,7 @@ def test_the_mlp_is_its_layers_and_the_activation(backend, activation):
 
 @pytest.mark.parametrize(("first", "second"), [("block", "row"), ("tensor", "block")])
 def test_the_down_layer_may_have_other_scales(backend, first, second):
-    inputs = mlp_inputs(backend.draw(), (3,), 144, 272, first)
+    inputs = mlp_inputs(backend.draw(), (16,), 144, 272, first)
     inputs[5:] = weight(backend.draw(), 144, 272, second, torch.bfloat16)
     assert_mlp_right(kz.fp8_gated_mlp(*inputs), inputs)
 
@@ -214,7 +214,7 @@ def test_zeros_and_extremes_stay_with_their_token(backend, granularity, rows):
 
 @pytest.mark.parametrize("rows", [2, 20, 200])
 def test_an_infinity_saturates_and_nan_spoils_only_its_token(backend, rows):
-    inputs = mlp_inputs(backend.draw(), (rows,), 144, 128)
+    inputs = mlp_inputs(backend.draw(), (rows,), 144, 2048 if rows == 2 else 128)
     inputs[0][1, 3] = -math.inf
     assert_mlp_right(expected := kz.fp8_gated_mlp(*inputs), inputs)
     if backend.name != "interpreter":  # It reads an FP8 NaN as a number.

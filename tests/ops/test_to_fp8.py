@@ -71,7 +71,7 @@ def test_transformers_dequantises_it_to_the_same_weights(device, tmp_path, famil
     )
     loaded = load(tmp_path, device, quantization_config=kind(dequantize=True))
     for name, weight in plain(device, family, **sizes).named_parameters():
-        assert error(loaded.get_parameter(name), weight) < 0.03
+        assert error(loaded.get_parameter(name).to(device), weight) < 0.03
 
 
 @pytest.mark.parametrize("granularity", ["block", "row"])
