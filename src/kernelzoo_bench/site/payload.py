@@ -21,6 +21,7 @@ from .ops import METRIC_TITLES, Op, Row
 from .views import View
 
 _SAMPLES = {m.benchmark: m.samples for m in (DEVICE_TIME, *OTHER_TIMES) if m.samples}
+_DEFAULTS: list[tuple[str, Any]] = [("noise", None), ("steps", [])]
 
 
 def script(view: View, key: str, data: object) -> str:
@@ -40,7 +41,11 @@ def commits(view: View) -> list[list[Any]]:
 
 
 class OpData:
-    """A list of values follows the op's commits, with null for none and false for a failure."""
+    """A list of values follows the op's commits, with null for none and false for a failure.
+
+    Cases share their metrics' descriptions, and a version leaves out an empty `noise` or `steps`.
+    `kernelzooData` in common.js puts both back.
+    """
 
     def __init__(self, view: View, kin: list[View]) -> None:
         """`kin` are the same machine and environment on other branches."""
@@ -60,17 +65,24 @@ class OpData:
         marked = (r for own in op.trends for _, r in self._marks.get(own.key, ()))
         results = sorted({*op.results, *marked}, key=self._index.__getitem__)
         kernels: dict[str, int] = {}
-        cases = [self._case(op, row, results, kernels) for row in op.rows.values()]
+        metrics: dict[str, int] = {}
+        cases = [self._case(op, row, results, kernels, metrics) for row in op.rows.values()]
         return {
             "called": op.called,
             "commits": [self._index[result] for result in results],
             "cases": cases,
+            "metrics": [*map(json.loads, metrics)],
             "kernels": [*map(json.loads, kernels)],
             "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
         }
 
     def _case(
-        self, op: Op, row: Row, results: list[Result], kernels: dict[str, int]
+        self,
+        op: Op,
+        row: Row,
+        results: list[Result],
+        kernels: dict[str, int],
+        metrics: dict[str, int],
     ) -> dict[str, Any]:
         order = [*METRIC_TITLES, *row.metrics]
         case: dict[str, Any] = {
@@ -78,7 +90,7 @@ class OpData:
             "label": op.label(row),
             "params": list(row.params.items()),
             "figures": [
-                self._metric(metric, row, results)
+                self._metric(metric, row, results, metrics)
                 for metric in sorted(row.metrics, key=order.index)
             ],
         }
@@ -92,16 +104,21 @@ class OpData:
                 case["newest"] = {"commit": self._index[row.measured], **_newest(measurement)}
         return case
 
-    def _metric(self, metric: str, row: Row, results: list[Result]) -> dict[str, Any]:
+    def _metric(
+        self, metric: str, row: Row, results: list[Result], metrics: dict[str, int]
+    ) -> dict[str, Any]:
         newest = row.metrics[metric][-1]
         unit = newest.traits.get("unit", "")
         plain = {"seconds": "Time", "bytes": "Memory"}.get(unit, "Value")
-        return {
+        description = {
             "key": metric or "value",
             "title": METRIC_TITLES.get(metric, metric) or plain,
             "unit": "" if unit == "unit" else unit,
             "sign": newest.sign,
             "derived": newest.derived,
+        }
+        return {
+            "metric": metrics.setdefault(json.dumps(description), len(metrics)),
             "versions": [self._version(metric, row, r, results) for r in row.metrics[metric]],
         }
 
@@ -146,7 +163,7 @@ class OpData:
                 for n, m in quartiles.items()
                 if m and OURS in m.timings and (own := _SAMPLES[metric](m))
             ]
-        return version
+        return {key: own for key, own in version.items() if (key, own) not in _DEFAULTS}
 
     def _values(self, trend: Trend, results: list[Result]) -> Iterator[float | bool | None]:
         has_run = False
