@@ -13,7 +13,7 @@ from .op_routes import records_gradient
 FP8_REFUSAL = (
     "kernelzoo's ops are forward only with FP8 weights, and a gradient was asked for. To train, or "
     "to pass a gradient through this layer, use bf16 or fp16 weights. With a patched FP8 model, "
-    "call model.train() first"
+    "call model.train() first, and use kz.patch for its experts rather than register_experts"
 )
 
 
