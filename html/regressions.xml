@@ -6,7 +6,7 @@
 <link href="index.html"/>
 <link rel="self" type="application/atom+xml" href="regressions.xml"/>
 <author><name>kernelzoo</name></author>
-<updated>2026-12-31T13:49:23+00:00</updated>
+<updated>2026-12-31T19:34:57+00:00</updated>
 <entry>
 <id>urn:uuid:6b2349f8-12f8-5530-b76a-e2df8690b036</id>
 <title type="text">Worse: bench_loss.LinearCrossEntropy(8192, 4096, 128256, &#39;bfloat16&#39;): error +41%, by 463c10af on NVIDIA-H100-80GB-HBM3</title>

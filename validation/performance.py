@@ -16,31 +16,30 @@ from kernelzoo_bench.schema.units import significant
 from kernelzoo_bench.site.ops import Op
 from kernelzoo_bench.site.views import View, views_of
 
-from .targets import TARGETS, Target, fastest_peer, lead
+from .targets import H100, H200, TARGETS, Target, fastest_peer, lead
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
-_TARGET_CARD = "NVIDIA-H100-80GB-HBM3"
 _MILLISECONDS_FROM = 0.01
 
 
 def run() -> bool:
     views = cards(ROOT / "results")
     PAGE.write_text(render(views), encoding="utf-8")
-    missed = _unmet(views[0])
-    print(f"Wrote {PAGE}. On {views[0].title}, {len(missed)} of {len(TARGETS)} aims are not met.")
+    missed = _unmet(views)
+    print(f"Wrote {PAGE}. {len(missed)} of {len(TARGETS)} aims are not met.")
     return not missed
 
 
 def cards(results_dir: Path) -> list[View]:
-    """Return each GPU's newest environment. The first is the card that the aims are for."""
+    """Return each GPU's newest environment. The first is the card that most aims are for."""
     source = Source("kernelzoo", results_dir)
     views = views_of(load(source).tracks, source)
     newest = {view.track.machine: view for view in reversed(views) if not view.track.on_cpu}
     current = [view for view in views if view in newest.values()]
     if not current:
         raise SystemExit(f"{results_dir} has no results from a GPU")
-    return sorted(current, key=lambda view: view.track.machine != _TARGET_CARD)
+    return sorted(current, key=lambda view: view.track.machine != H100)
 
 
 def render(views: list[View]) -> str:
@@ -51,14 +50,19 @@ def render(views: list[View]) -> str:
         runs=_runs(views),
         aims=_aims(views),
         count=len(TARGETS),
-        met=len(TARGETS) - len(_unmet(views[0])),
+        met=len(TARGETS) - len(_unmet(views)),
         behind=_behind(views[0]),
         family=partial(_family, views[0]),
+        on_h200=partial(_classes, _on(views, H200)),
     )
 
 
-def _unmet(view: View) -> list[Target]:
-    values = ((target, target.value(view.measurements)) for target in TARGETS)
+def _on(views: list[View], machine: str) -> View:
+    return next((view for view in views if view.track.machine == machine), views[0])
+
+
+def _unmet(views: list[View]) -> list[Target]:
+    values = ((own, own.value(_on(views, own.machine).measurements)) for own in TARGETS)
     return [target for target, value in values if value is None or not target.is_met(value)]
 
 
@@ -85,7 +89,7 @@ def _runs(views: list[View]) -> str:
 def _aims(views: list[View]) -> str:
     rows = []
     for target, previous in zip(TARGETS, [None, *TARGETS], strict=False):
-        metric, own = target.metric, target.measured(views[0].measurements)
+        metric, own = target.metric, target.measured(_on(views, target.machine).measurements)
         summary = "" if target.count == 1 else ", mean" if target.mean else ", worst"
         shares = [median(share) for m in own if (share := derive.ceiling_share(m))]
         repeated = previous and previous.title == target.title
@@ -137,6 +141,12 @@ def _behind(view: View) -> str:
 
 def _family(view: View, *names: str) -> str:
     return "\n\n".join(_op(view, op) for op in view.ops.values() if op.family in names)
+
+
+def _classes(view: View, *titles: str) -> str:
+    return "\n\n".join(
+        _op(view, op) for own in titles for op in view.ops.values() if op.title == own
+    )
 
 
 def _op(view: View, op: Op) -> str:

@@ -21,6 +21,9 @@ def lead(measurement: Measurement) -> float:
     return median(derive.speedup(measurement, fastest_peer(measurement)))
 
 
+H100, H200 = "NVIDIA-H100-80GB-HBM3", "NVIDIA-H200"
+
+
 @dataclass(frozen=True)
 class Metric:
     name: str
@@ -40,6 +43,7 @@ class Target:
     count: int = 1
     mean: bool = False
     """Whether the cases' geometric mean counts, rather than the worst of them."""
+    machine: str = H100
 
     def measured(self, every: Cases) -> list[Measurement]:
         """Return nothing unless all of its cases ran."""
@@ -187,8 +191,17 @@ TARGETS = [
     Target(*_MOE_TRAINING, 1.1, _LEAD),
     Target(*_MOE_TRAINING, 1, _MEMORY),
     Target("Qwen3-30B-A3B step, 8 layers, 4,096 tokens", r"Qwen3MoEStep\(", 1.2, _LEAD),
-    Target(*_FP8_DECODING, 1.25, _LEAD, 3),
-    Target("The same, 1,024 and 4,096 tokens", r"FP8SwiGLU\('block', (1024|4096),", 1.05, _LEAD, 2),
-    Target("Those with scales by row", r"FP8SwiGLU\('row', (1024|4096),", 1.05, _LEAD, 2),
-    Target("Llama 3.1 8B in FP8, one token", r"LlamaDecodeStep\(.*'fp8'", 1.5, _LEAD),
+    Target(*_FP8_DECODING, 1.25, _LEAD, 3, machine=H200),
+    Target(
+        "The same, 1,024 and 4,096 tokens",
+        r"FP8SwiGLU\('block', (1024|4096),",
+        1.05,
+        _LEAD,
+        2,
+        machine=H200,
+    ),
+    Target(
+        "Those with scales by row", r"FP8SwiGLU\('row', (1024|4096),", 1.05, _LEAD, 2, machine=H200
+    ),
+    Target("Llama 3.1 8B in FP8, one token", r"LlamaDecodeStep\(.*'fp8'", 1.5, _LEAD, machine=H200),
 ]

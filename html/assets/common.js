@@ -149,8 +149,12 @@ function forget(...keys) {
   attempt = `-${Date.now()}`;
 }
 
-// Each file under data/ calls this.
+// Each file under data/ calls this. An op's file leaves out what its cases would repeat.
 function kernelzooData(key, data, edition) {
+  for (const figure of (data.cases ?? []).flatMap(({ figures }) => figures)) {
+    Object.assign(figure, data.metrics[figure.metric]);
+    figure.versions = figure.versions.map((version) => ({ noise: null, steps: [], ...version }));
+  }
   if (loading.has(key)) loading.get(key).file = { data, edition };
 }
 

@@ -4,8 +4,8 @@ They have the tiles of the experts' FP8 GEMMs, but no row has to be gathered, so
 A stage of their `tma_pipeline` holds 128 of K for the tokens, and for two halves of the weights:
 gate and up rows, or else two ranges of rows.
 
-These are no faster: multicasting either operand, prefetching weights into L2, starting each tile at
-another K, holding x in registers, and one `wgmma` of 256 columns with totals in 16-bit pieces.
+docs/kernels.md has the reasons for their design, and the other designs that have been timed and are
+no faster.
 """
 
 from ...moe.hopper.producer import ONE_EACH
