@@ -155,6 +155,8 @@ def _op(view: View, op: Op) -> str:
     notes = [f"- `{m.case}`: {m.status}. {escape(m.reason)}" for m in every if m.status != "ok"]
     if not timed:
         return "\n".join(notes)
+    if earlier := dict.fromkeys(f"`{m.peer_turns.commit}`" for m in timed if m.peer_turns):
+        notes.append(f"† From {', '.join(earlier)}.")
     first = timed[0].case.params
     varying = [key for key in first if any(m.case.params.get(key) != first[key] for m in timed)]
     fixed = ", ".join(f"{key} {value}" for key, value in first.items() if key not in varying)
@@ -173,15 +175,17 @@ def _columns(
     timed: list[Measurement], scale: float, unit: str
 ) -> dict[str, Callable[[Measurement], str]]:
     def time_of(name: str, m: Measurement) -> str:
-        own = m.timings.get(name)
-        return significant(median(own.latency_seconds) * scale) if own else ""
+        own = derive.all_timings(m).get(name)
+        mark = "†" * (name not in m.timings)
+        return significant(median(own.latency_seconds) * scale) + mark if own else ""
 
     def peaks(m: Measurement) -> str:
-        sizes = [m.timings[name].peak_bytes / 2**20 for name in (OURS, fastest_peer(m))]
+        sizes = [derive.all_timings(m)[name].peak_bytes / 2**20 for name in (OURS, fastest_peer(m))]
         return " / ".join(significant(size) if size >= 1 else f"{size:.2f}" for size in sizes)
 
     def hosts(m: Measurement) -> str:
-        samples = [m.timings[name].host_seconds for name in (OURS, fastest_peer(m))]
+        turns = derive.turns_with(m, fastest_peer(m))
+        samples = [turns[name].host_seconds for name in (OURS, fastest_peer(m))]
         return " / ".join(significant(median(own) * 1e6) for own in samples if own)
 
     peers = dict.fromkeys(peer for m in timed for peer in derive.peers(m))

@@ -13,7 +13,7 @@ from kernelzoo_bench.schema.effort import Effort
 from kernelzoo_bench.schema.records import EAGER, CaseId, Measurement, Param, is_cpu
 from kernelzoo_bench.schema.traces import Trace
 from kernelzoo_bench.suite.discovery import load_suites
-from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_job, workers_for
+from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_jobs, workers_for
 from kernelzoo_bench.suite.runner import CaseRunner
 from kernelzoo_bench.suite.selection import matcher
 
@@ -63,28 +63,26 @@ def cases() -> list[CaseId]:
 
 def run(patterns: list[str]) -> bool:
     wanted, suites = matcher(patterns), load_suites(_FOLDER)
-    chosen = [
-        precompile_job(case, suites[case.suite].timeout) for case in cases() if wanted(str(case))
-    ]
+    chosen = [(case, suites[case.suite].timeout) for case in cases() if wanted(str(case))]
     short = []
     with _runner({}) as runner:
         conditions = runner.start()
         compiling = is_cpu(conditions.device)
         print("No GPU: compiling for sm_90." if compiling else tables.describe(conditions))
-        if not compiling and (workers := workers_for(len(chosen))):
-            precompile_cases(chosen, _runner, workers, partial(print, file=sys.stderr))
-        for job in chosen:
-            case, limit = job.arguments[0], job.timeout_seconds
+        jobs = [job for own in chosen for job in precompile_jobs(*own)]
+        if not compiling and (workers := workers_for(len(jobs))):
+            precompile_cases(jobs, _runner, workers, partial(print, file=sys.stderr))
+        for case, limit in chosen:
             if compiling:
                 fine, text = judge_code(runner.trace(case, timeout_seconds=limit))
             else:
                 measured = runner.measure(case, timeout_seconds=limit, effort=_EFFORT)
                 fine, text = judge_speed(measured)
-            short += [job] * (not fine)
+            short += [(case, limit)] * (not fine)
             print(f"{' ' if fine else '!'} {case}: {text}", flush=True)
-        for job in [] if compiling else short:  # Tracing comes last, since it slows a process.
-            print(job.arguments[0])
-            trace = runner.trace(job.arguments[0], timeout_seconds=job.timeout_seconds)
+        for case, limit in [] if compiling else short:  # Last, since tracing slows a process.
+            print(case)
+            trace = runner.trace(case, timeout_seconds=limit)
             for kernel in trace.kernels:
                 print(f"{1e6 * (kernel.seconds or 0):10.1f} µs  {kernel.name[:80]}", flush=True)
     print(f"{len(short)} of {len(chosen)} cases fall short.")

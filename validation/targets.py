@@ -13,8 +13,8 @@ Cases = Mapping[str, Measurement]
 
 def fastest_peer(measurement: Measurement) -> str:
     """Name the fastest of the others, which can be eager PyTorch."""
-    others = [name for name in measurement.timings if name != OURS]
-    return min(others, key=lambda name: median(measurement.timings[name].latency_seconds))
+    others = filter(None, (derive.fastest_peer(measurement), EAGER))
+    return min(others, key=lambda name: median(derive.speedup(measurement, name)))
 
 
 def lead(measurement: Measurement) -> float:
@@ -76,13 +76,13 @@ def _contested(measurement: Measurement) -> Measurement:
     if not derive.peers(measurement):
         raise KeyError("no peer ran")
     for cases, peer in _FASTEST_KNOWN.items():
-        if re.search(cases, str(measurement.case)) and peer not in measurement.timings:
+        if re.search(cases, str(measurement.case)) and peer not in derive.peers(measurement):
             raise KeyError(f"{peer} did not run")
     return measurement
 
 
 def _memory(measurement: Measurement, peer: str) -> float:
-    return measurement.timings[OURS].peak_bytes / measurement.timings[peer].peak_bytes
+    return measurement.timings[OURS].peak_bytes / derive.all_timings(measurement)[peer].peak_bytes
 
 
 def _loop_speedup(measurement: Measurement, every: Cases) -> float:

@@ -46,7 +46,10 @@ def test_a_journal_opens_and_is_written_again_with_all_that_it_held(tmp_path):
     for entry in entries(copy.path):
         for kernel in entry.get("trace", {}).get("kernels", []):
             assert kernel.pop("scalars") is None  # A later key, which these runs did not record.
-        assert entry.get("case", {}).pop("caveat", "") == ""  # Another.
+        assert entry.get("case", {}).pop("caveat", "") == ""  # Others.
+        assert entry.get("case", {}).pop("peer_turns", None) is None
+        for key in ("benchmarks_digest", "libraries_digest", "copied_from"):
+            assert entry.get("run", {}).pop(key, None) is None
         for timing in entry.get("case", {}).get("timings", {}).values():
             assert timing.pop("lone_seconds") == []
         assert entry in originals

@@ -1,5 +1,6 @@
 """Measuring one case, on a GPU where there is one."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -268,8 +269,34 @@ def test_the_effort_sets_the_rounds(monkeypatch):
     measure()  # The ceilings use the same timer, once.
     monkeypatch.setattr(timers, name, spy := mock.Mock(wraps=getattr(timers, name)))
     measurement = measure(Effort(rounds=5, warm_up_rounds=2), bytes_moved=1 << 30)
-    assert [call.args[-1] for call in spy.call_args_list] == [2, 5]
+    assert [call.args[-1] for call in spy.call_args_list][-2:] == [2, 5]
     assert len(derive.latency(measurement)) == 5
+
+
+def test_a_slow_rival_makes_few_calls_for_its_host_cost():
+    calls = Counter()
+    runs = {name: lambda _, name=name: calls.update([name]) for name in ("ours", "slow", "fast")}
+    brief = {"slow": 0.05, "fast": 1e-5}
+    timers.host_times(runs, RotatingBuffers([None], 64), DEVICE, 1, brief)
+    assert calls == {"ours": 1 + 64, "slow": 1 + 2, "fast": 1 + 64}
+
+
+@pytest.mark.gpu
+def test_only_a_far_slower_baseline_has_its_graph_cut_short():
+    def slow(x):
+        torch.cuda._sleep(2_000_000)
+        return x * 2
+
+    def calls_captured(**changes):
+        with mock.patch.object(timers, "Graph", wraps=timers.Graph) as graph:
+            measurement = measure(bytes_moved=1 << 27, **changes)
+        assert derive.is_sound(measurement)
+        return [call.args[2] for call in graph.call_args_list if len(call.args) > 2]
+
+    measure()  # The ceilings capture graphs too, once.
+    assert calls_captured() == calls_captured(peers={"slow": lambda: slow}) == []
+    (calls,) = calls_captured(reference=slow)
+    assert calls < 16
 
 
 def test_a_loop_gives_each_timed_call_fresh_inputs():

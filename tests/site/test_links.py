@@ -15,7 +15,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from kernelzoo_bench.service.server import serving
-from kernelzoo_bench.site.op_tables import constant_lines
+from kernelzoo_bench.store.journal import SUFFIX
 
 from ..regression.stored import comparer, rewrite
 from ..regression.test_health import git
@@ -255,9 +255,15 @@ def test_a_filter_keeps_a_case_in_every_table(browser, published):
     assert rows("norm_bwd+(64)") == [case for case in every if case.endswith("(64)")]
 
 
-def test_a_records_constants_share_a_line():
-    constants = {"num_warps": "4", "TILE.rows": "64", "TILE.stages": "3", "PDL": "True"}
-    assert constant_lines(constants) == ["num_warps 4, PDL True", "TILE: rows 64, stages 3"]
+def test_a_kernels_constants_open_with_a_records_fields_on_one_line(browser, tmp_path):
+    project = made_up(tmp_path, 1).measure([0])
+    constants = '"TILE.rows": "64", "TILE.stages": "3", "PDL": "True"'
+    rewrite(project, 0, SUFFIX, lambda text: text.replace('"BLOCK": "64"', constants))
+    browser.open(Site(tmp_path).url(OP.partition("?")[0]))
+    browser.one("tbody[data-case] summary").click()
+    wait_until(lambda: browser.all("details div"))
+    lines = [line.text for line in browser.all("details div")]
+    assert lines == ["num_warps 4, PDL True", "TILE: rows 64, stages 3"]
 
 
 def test_the_front_page_has_trends_and_a_grid_in_which_the_bad_commit_stands_out(

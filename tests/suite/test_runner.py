@@ -9,9 +9,9 @@ import torch
 from kernelzoo_bench.schema.effort import QUICK
 from kernelzoo_bench.schema.records import CaseId
 from kernelzoo_bench.schema.timing_warnings import run_warnings
-from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_job
+from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_jobs
 from kernelzoo_bench.suite.runner import CaseRunner
-from kernelzoo_bench.workers.worker import WorkerError
+from kernelzoo_bench.workers.worker import Job, WorkerError
 
 TROUBLE = """
     import os, signal, time, torch
@@ -114,7 +114,7 @@ def test_precompiling_calls_each_case_and_outlives_those_that_fail(runner, tmp_p
     cases = [CaseId("Trouble", {"ours": ours, "peer": "fine"}, "1") for ours in ("crash", "fine")]
     lines = []
     precompile_cases(
-        [precompile_job(case, 120) for case in cases],
+        [job for case in cases for job in precompile_jobs(case, 120, peers=False)],
         lambda variables: CaseRunner(tmp_path, environ=os.environ | variables),
         workers=1,
         report=lines.append,
@@ -123,3 +123,14 @@ def test_precompiling_calls_each_case_and_outlives_those_that_fail(runner, tmp_p
     crashed, fine = (outcomes[str(case)[:-1]] for case in cases)
     assert crashed.startswith("not compiled") and "Segmentation fault" in crashed
     assert fine.startswith("compiled")
+
+
+def test_a_prepared_worker_has_not_started_and_can_leave_the_peers_out(tmp_path):
+    (tmp_path / "__init__.py").write_text(dedent(TROUBLE))
+    case = CaseId("Trouble", {"ours": "fine", "peer": "crash"}, "1")
+    broken = CaseId("Trouble", {"ours": "nonesuch", "peer": "fine"}, "1")
+    with CaseRunner(tmp_path, deferred=True) as runner:
+        assert runner.worker.call(Job("prepare", ([broken, case], True))) is True
+        measurement = runner.measure(case, timeout_seconds=120, effort=QUICK, peers=False)
+    assert (measurement.status, measurement.absent_peers) == ("ok", {})
+    assert [*measurement.timings] == ["ours", "eager"]

@@ -31,6 +31,7 @@ class Progress(logging.Handler):
         self._statuses = Counter[str]()
         self._commits: list[str] = []
         self._said: set[str] = set()
+        self._has_copied = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -47,12 +48,12 @@ class Progress(logging.Handler):
             self._heartbeat.doing(str(record.msg).strip().partition("\n")[0])
 
     @contextmanager
-    def stage(self, title: str, total: int) -> Iterator[None]:
-        """Count `total` steps. Without a terminal there is no bar."""
-        self.say(f"{title} {counted(total, 'case')}")
+    def stage(self, title: str, cases: int, steps: int = 0) -> Iterator[None]:
+        """Count the steps, by default one for each case. Without a terminal there is no bar."""
+        self.say(f"{title} {counted(cases, 'case')}")
         self._bar = tqdm(
             desc=title,
-            total=total,
+            total=steps or cases,
             file=sys.stdout,
             disable=None,
             leave=False,
@@ -95,10 +96,21 @@ class Progress(logging.Handler):
         write = log.error if measurement.status in ("wrong", "failed") else log.info
         self.say(f"{count} {measurement.case} {text}".strip(), write)
 
+    def copied(self, commit: str, origin: str, count: int) -> None:
+        self._has_copied = True
+        self.say(
+            f"The same package as {origin}: copied its results for {counted(count, 'case')}. "
+            f"`asv run {commit[:8]}^!` now measures them anew."
+        )
+
     def summarise(self, base: str | None) -> None:
         """`base` is a branch that the measured commit can be compared with."""
-        if not self._statuses:
-            return
+        if self._statuses:
+            self._say_tally()
+        if base and (self._statuses or self._has_copied):
+            self.say(f"To see what moved: asv compare {base} HEAD")
+
+    def _say_tally(self) -> None:
         tally = ", ".join(f"{count} {status}" for status, count in self._statuses.most_common())
         seconds = time.monotonic() - self._started
         where = (
@@ -110,8 +122,6 @@ class Progress(logging.Handler):
         self.say(
             f"Measured {counted(self._statuses.total(), 'case')}{at} in {seconds:.0f} s: {tally}."
         )
-        if base:
-            self.say(f"To see what moved: asv compare {base} HEAD")
 
     def _beat(self, text: str) -> None:
         if self._bar is not None and not self._bar.disable:

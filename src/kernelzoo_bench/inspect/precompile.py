@@ -14,10 +14,18 @@ from ..workload import SetUp, Workload
 
 
 def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None:
-    """A peer raises only if it runs out of memory. Its other faults show when it is measured."""
+    """Call ours, or else its peers.
+
+    A peer raises only if it runs out of memory. Its other faults show when it is measured.
+    """
     # Imports Triton, which most workers on a CPU do without.
     from .machine_code import disassembling
 
+    # What a tuning peer chose on a shared card would stay in its own cache.
+    skipped = {*left_out(case.peers), *(case.tuning if isinstance(case, Case) else ())}
+    loaders = [load for name, load in case.peers.items() if name not in skipped]
+    if peers and not loaders:
+        return
     _keep_no_tuning()
     call: Callable[[Any], None]
     if isinstance(case, Case):
@@ -26,11 +34,11 @@ def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None
         return
     else:
         call = partial(_step, case.build(Draw(device)))
-    with disassembling():
-        call(case.ours)
-    # What a tuning peer chose on a shared card would stay in its own cache.
-    skipped = {*left_out(case.peers), *(case.tuning if isinstance(case, Case) else ())}
-    for load in (load for name, load in case.peers.items() if peers and name not in skipped):
+    if not peers:
+        with disassembling():
+            call(case.ours)
+        return
+    for load in loaders:
         try:
             call(load())
         except torch.OutOfMemoryError:

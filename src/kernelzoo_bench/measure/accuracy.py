@@ -127,13 +127,15 @@ def _errors(output: Tensor, exact: Tensor) -> tuple[float, float]:
     if exact.numel() == 0:
         return 0.0, 0.0
     got, exact = output.detach().double(), exact.detach().double()
-    # Where the truth is NaN or infinite, the only right answer is the same one.
-    agreed = (got == exact) | (got.isnan() & exact.isnan())
-    difference = (got - exact).masked_fill_(agreed, 0).nan_to_num_(math.inf, math.inf, -math.inf)
-    size = exact.nan_to_num(0, 0, 0)
-    l2, largest = (
-        torch.linalg.vector_norm(difference, order).item()
-        / (torch.linalg.vector_norm(size, order).item() or 1.0)
-        for order in (2, math.inf)
-    )
-    return l2, largest
+    errors, sizes = _norms(got - exact), _norms(exact)
+    if not all(map(math.isfinite, errors)):
+        # Where the truth is NaN or infinite, the only right answer is the same one.
+        agreed = (got == exact) | (got.isnan() & exact.isnan())
+        difference = (got - exact).masked_fill_(agreed, 0)
+        errors = _norms(difference.nan_to_num_(math.inf, math.inf, -math.inf))
+        sizes = _norms(exact.nan_to_num(0, 0, 0))
+    return errors[0] / (sizes[0] or 1.0), errors[1] / (sizes[1] or 1.0)
+
+
+def _norms(values: Tensor) -> list[float]:
+    return [torch.linalg.vector_norm(values, order).item() for order in (2, math.inf)]

@@ -1,8 +1,10 @@
 """Measure one case: judge every implementation, then time the right ones side by side."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -18,6 +20,13 @@ from .memory import peak_bytes
 from .rotating_buffers import RotatingBuffers, copies_for
 
 _HOST_ROUNDS = _LONE_ROUNDS = 11
+# A wall time among device times is no control, and decides no verdict.
+_WAITING_ROUNDS = 7
+# Eager PyTorch can be 30 times slower than ours. Its replay is cut to this many of ours, which
+# leaves the card time to cool, or to these seconds, of which a graph's start is under 0.2%.
+_EAGER_REPLAYS, _EAGER_SECONDS = 4, 0.004
+# In a loop, a peer this many times slower than ours is far from being the fastest.
+_FAR_BEHIND = 2
 # About what an H200 does in 20 µs. Longer calls gain little from overlapping the kernel before.
 _SMALL_BYTES, _SMALL_FLOPS = 96 << 20, 2e10
 # A peer may round differently and still count. This only keeps out one that computes another thing.
@@ -66,7 +75,11 @@ def measure(
     announce(EAGER)
     if case.reference:  # A tolerance that is tighter than its own rounding is not for it.
         slack = USUAL_SLACK if case.tolerance is None else PEER_SLACK
-        implementations[EAGER] = admit(case.reference, slack=slack, waits=EAGER in case.waiting)
+        implementations[EAGER] = _shortened(
+            admit(case.reference, slack=slack, waits=EAGER in case.waiting),
+            implementations[OURS],
+            buffers,
+        )
 
     def admit_peer(name: str, function: Function) -> None:
         if isinstance(function, Repacked):  # Now, so that no timer sees it.
@@ -211,6 +224,21 @@ def _admit(
     return _Implementation(run, graph, error, peak)
 
 
+def _shortened(
+    eager: _Implementation, ours: _Implementation, buffers: RotatingBuffers
+) -> _Implementation:
+    """Return `eager` with fewer calls in its graph, if its replay would take most of each round."""
+    if not (eager.graph and ours.graph):
+        return eager
+    first = timers.device_times({OURS: ours.graph, EAGER: eager.graph}, 1)
+    seconds = max(_EAGER_REPLAYS * len(buffers.sets) * first[OURS][0], _EAGER_SECONDS)
+    # A power of two, so that nearly every run chooses the same.
+    calls = 2 ** max(0, math.ceil(math.log2(seconds / first[EAGER][0])))
+    if calls >= len(buffers.sets):
+        return eager
+    return replace(eager, graph=timers.Graph(eager.run, buffers, calls))
+
+
 def _changed(originals: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
     for position, (before, after) in enumerate(zip(originals, inputs, strict=False)):
         if isinstance(before, Tensor) and not torch.equal(_bytes(before), _bytes(after)):
@@ -234,20 +262,39 @@ def _time(
     waiting = {name: runs.pop(name) for name in implementations if graphs and name not in graphs}
     if graphs:
         sample = partial(timers.device_times, graphs)
+    elif looping:
+        first = timers.loop_times(runs, buffers, device, 1, brief=runs)
+        behind = [name for name in runs if first[name][0] >= _FAR_BEHIND * first[OURS][0]]
+        sample = partial(timers.loop_times, runs, buffers, device, brief=[EAGER, *behind])
     else:
-        sample = partial(timers.loop_times if looping else timers.host_times, runs, buffers, device)
+        sample = partial(timers.host_times, runs, buffers, device)
     steady = effort.warm_up_rounds is not None or timers.warm_up(sample)
     sample(effort.warm_up_rounds or 0)
     latency = sample(effort.rounds)
     if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         return latency, {}, steady
     if waiting:  # Afterwards, since the GPU idles in their loops and its clocks would drift.
-        latency |= timers.loop_times(waiting, buffers, device, effort.rounds, brief=[EAGER])
+        rounds = min(effort.rounds, _WAITING_ROUNDS)
+        latency |= timers.loop_times(waiting, buffers, device, rounds, brief=[EAGER])
+    others = {name: median(latency[name]) for name in runs if name != OURS}
+    return latency, _host_costs(runs, others, buffers, device, effort), steady
+
+
+def _host_costs(
+    runs: Mapping[str, Callable[..., object]],
+    brief: Mapping[str, float],
+    buffers: RotatingBuffers,
+    device: torch.device,
+    effort: Effort,
+) -> timers.Samples:
+    """The peers have rounds of their own, so that ours is timed alike with and without them."""
     total, step = torch.ones(2, 4096, device=device)
-    others = runs.keys() - {OURS}
-    runs[timers.NATIVE] = lambda *inputs: total.add_(step)
-    host = timers.host_times(runs, buffers, device, min(effort.rounds, _HOST_ROUNDS), brief=others)
-    return latency, host, steady
+    tracked = {name: runs[name] for name in (OURS, EAGER) if name in runs}
+    peers = {name: run for name, run in runs.items() if name not in tracked}
+    tracked[timers.NATIVE] = lambda *inputs: total.add_(step)
+    rounds = min(effort.rounds, _HOST_ROUNDS)
+    host = timers.host_times(tracked, buffers, device, rounds, brief)
+    return host | timers.host_times(peers, buffers, device, rounds, brief) if peers else host
 
 
 def short(samples: list[float]) -> list[float]:

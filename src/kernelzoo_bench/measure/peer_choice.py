@@ -7,6 +7,8 @@ from ..schema.errors import UserError
 
 VARIABLE = "KERNELZOO_PEERS"
 _CHOICES = ("usual", "all", "none")
+_NONE_ASKED = f"{VARIABLE} is none"
+_TUNES = f"it tunes for minutes, and so runs on request: set {VARIABLE}=all"
 
 
 def choice() -> str:
@@ -20,8 +22,12 @@ def left_out(peers: Collection[str], tuning: Collection[str] = ()) -> dict[str, 
     """Return the reason for each peer that is not to run."""
     match choice():
         case "none":
-            return dict.fromkeys(peers, f"{VARIABLE} is none")
+            return dict.fromkeys(peers, _NONE_ASKED)
         case "usual":
-            reason = f"it tunes for minutes, and so runs on request: set {VARIABLE}=all"
-            return {name: reason for name in peers if name in tuning}
+            return {name: _TUNES for name in peers if name in tuning}
     return {}
+
+
+def would_now_run(reason: str) -> bool:
+    """Whether a peer that an earlier run left out for `reason` is asked for now."""
+    return reason in {"none": (), "usual": (_NONE_ASKED,), "all": (_NONE_ASKED, _TUNES)}[choice()]

@@ -33,7 +33,8 @@ def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
 
 
 def describe(package: str | None) -> tuple[torch.device, Card | None, Conditions]:
-    untouched = {card.uuid: (card, card.state(own_processes=0)) for card in cards()}
+    own = int(holds_a_context())
+    untouched = {card.uuid: (card, card.state(own_processes=own)) for card in cards()}
     conditions = Conditions(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         device=host.device_name(None),
@@ -58,6 +59,12 @@ def describe(package: str | None) -> tuple[torch.device, Card | None, Conditions
             card_id=card.uuid[:8],
         )
     return torch.device("cuda", torch.cuda.current_device()), card, conditions
+
+
+def holds_a_context() -> bool:
+    """Whether the driver counts this process as one of the card's."""
+    bindings: Any = torch._C  # A CPU build lacks the function.
+    return bool(torch.cuda.is_initialized() and bindings._cuda_hasPrimaryContext(0))
 
 
 def clean_up(device: torch.device) -> bool:

@@ -25,6 +25,8 @@ _STEADY_WITHIN = 0.01
 # Few enough that the launch queue never fills and makes the host wait for the GPU.
 _HOST_CALLS = 64
 _BRIEF_CALLS, _BRIEF_SECONDS = 8, 0.002
+# The next sample has to wait for the device to finish this one's calls.
+_BRIEF_DEVICE_CALLS, _BRIEF_DEVICE_SECONDS = 2, 0.01
 _LOOP_SECONDS = 0.02
 _LONE_CALLS = 64
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
@@ -131,19 +133,21 @@ def host_times(
     buffers: RotatingBuffers,
     device: torch.device,
     rounds: int,
-    brief: Container[str] = (),
+    brief: Mapping[str, float] | None = None,
 ) -> Samples:
     """Time back-to-back calls from Python. On a GPU that is the cost of issuing them.
 
-    After their first sample, those in `brief` make only as many calls as fill a short one.
+    Those in `brief`, which has their device times, make only as many calls as fill a short sample.
     """
     samples: Samples = {name: [] for name in runs}
     gc.disable()
     try:
         for name, run in in_turn(runs, rounds):
             sets = buffers.sets[:_HOST_CALLS]
-            if name in brief and samples[name]:
-                sets = sets[: max(_BRIEF_CALLS, math.ceil(_BRIEF_SECONDS / samples[name][0]))]
+            if brief and name in brief:
+                sets = sets[: max(_BRIEF_DEVICE_CALLS, int(_BRIEF_DEVICE_SECONDS / brief[name]))]
+                if samples[name]:
+                    sets = sets[: max(_BRIEF_CALLS, math.ceil(_BRIEF_SECONDS / samples[name][0]))]
             buffers.restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
             buffers.restore()

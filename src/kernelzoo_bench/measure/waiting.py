@@ -13,9 +13,9 @@ from ..workload import Workload
 from .rotating_buffers import RotatingBuffers
 from .timers import steady_cpu, synchronize
 
-REPEAT = (10, 100, 1.0)
+REPEAT = (10, 100, 0.1)
 """As asv has it: the least and the most samples, and the seconds after which the least will do."""
-_WARM_UP_SECONDS = 0.1
+_WARM_UP_SECONDS = 0.02  # The case has just been timed, so the card is warm.
 
 
 class WaitedCall:

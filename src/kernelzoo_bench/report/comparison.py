@@ -14,6 +14,7 @@ from ..schema import units
 from ..schema.metrics import LATENCIES, metric_named
 from ..schema.timing_warnings import caveats, run_warnings
 from . import markup
+from .origins import copies, earlier_peers
 
 MARKS = {"failing": "!", "slower": "+", "faster": "-", "fixed": "*", "undecided": "?"}
 MARKS |= {"accepted": "~", "retired": "~", "environment": "~", "unchanged": ""}
@@ -97,6 +98,8 @@ def _sides(comparison: StoredComparison, names: Mapping[str, str]) -> Iterator[s
         yield f"Machine: {second.machine}" + f", card {cards}" * bool(cards)
     if first.environment != second.environment:
         yield f"Two environments: {first.environment} → {second.environment}"
+    for side in dict.fromkeys((first, second)):
+        yield from copies(side.commit, side.journal, side.journal.cases)
 
 
 def _values(row: Row) -> list[str]:
@@ -210,6 +213,8 @@ def _notes(comparison: StoredComparison) -> Iterator[str]:
         if "busy" in warning
     ]
     yield from dict.fromkeys(warnings)
+    for side in dict.fromkeys((comparison.base, comparison.head)):
+        yield from earlier_peers(side.journal.cases.values(), side.commit)
     yield from caveats(comparison.head.journal.cases.values())[:_MOST_LISTED]
     yield from comparison.notes[:_MOST_LISTED]
     if len(comparison.notes) > _MOST_LISTED:

@@ -37,11 +37,11 @@ def describe(conditions: Conditions) -> str:
 def progress(measurement: Measurement) -> str:
     if measurement.status != "ok":
         return f"{measurement.status}: {measurement.reason}"
-    rival = derive.fastest_peer(measurement) or EAGER
+    rival, earlier = derive.fastest_peer(measurement) or EAGER, measurement.peer_turns
     speedup = _text(derive.speedup(measurement, rival), "x")
     parts = [
         f"{_text(derive.latency(measurement), 'seconds')} µs",
-        speedup and f"{speedup} {rival}",
+        speedup and f"{speedup} {rival}" + (f" at {earlier.commit}" if earlier else ""),
     ]
     if lone := _text(derive.lone_latency(measurement), "seconds"):
         parts.append(f"lone {lone} µs")
@@ -77,7 +77,7 @@ def _columns(peers: list[str], wall_clock: bool) -> dict[str, CellText]:
     """A column for each metric, and beside some of them what helps to read it."""
 
     def of(name: str, unit: str, samples: Callable[[Timing], list[float]]) -> CellText:
-        return lambda m: _text(samples(m.timings[name]), unit) if name in m.timings else ""
+        return lambda m: _text(samples(t), unit) if (t := derive.all_timings(m).get(name)) else ""
 
     def latency_of(name: str) -> CellText:
         return of(name, "seconds", lambda timing: timing.latency_seconds)
@@ -108,7 +108,7 @@ def _cell(
 def _summary(timed: list[Measurement], peer: str) -> str:
     by_dtype = defaultdict(list)
     for m in timed:
-        if peer in m.timings:
+        if peer in derive.peers(m):
             by_dtype[m.case.params.get("dtype", "all")].append(median(derive.speedup(m, peer)))
     parts = [
         f"{dtype} {geometric_mean(ratios):.2f}× (worst {min(ratios):.2f}×)"
@@ -126,7 +126,11 @@ def _gaps(measurements: list[Measurement]) -> list[str]:
             cases[f"{m.status.capitalize()}: {m.reason}"].append(label)
         if m.caveat:
             cases[f"Caveat: {m.caveat}"].append(label)
-        if looped := [name for name, timing in m.timings.items() if timing.looped]:
+        if m.peer_turns:
+            earlier = ", ".join(peer for peer in derive.peers(m) if peer not in m.timings)
+            where = f"From turns with ours at {m.peer_turns.commit}, where ours was as fast"
+            cases[f"{where}: {earlier}"].append(label)
+        if looped := [name for name, timing in derive.all_timings(m).items() if timing.looped]:
             cases[f"Timed in a loop, since they wait for the GPU: {', '.join(looped)}"].append(
                 label
             )

@@ -1,9 +1,10 @@
 """Each metric's samples, derived from a measurement. An empty list means that it has none."""
 
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, cycle
 from statistics import median
 
-from .records import EAGER, OURS, UNCHECKED, Measurement
+from .records import EAGER, OURS, UNCHECKED, Measurement, Timing
 
 
 def is_sound(measurement: Measurement) -> bool:
@@ -15,14 +16,41 @@ def is_sound(measurement: Measurement) -> bool:
     hosts = [timings[OURS].host_seconds, measurement.native_call_seconds]
     if EAGER in timings and timings[EAGER].host_seconds:
         hosts.append(timings[EAGER].host_seconds)
-    latencies = [timing.latency_seconds for timing in timings.values()]
-    lone = [lone_latency(measurement), *filter(None, (t.lone_seconds for t in timings.values()))]
-    paired = all(len({*map(len, own)}) == 1 for own in (hosts, latencies, lone))
-    times = chain(*hosts, *latencies, *lone, filter(None, [measurement.floor_seconds]))
     counts = (measurement.bytes_moved, measurement.flops, measurement.tokens)
-    sizes = chain(counts, (timing.peak_bytes for timing in timings.values()))
-    plausible = all(1e-30 < own < 1e30 for own in times) and all(0 <= own < 1e30 for own in sizes)
-    return paired and bool(latencies[0]) and plausible
+    return (
+        len({*map(len, hosts)}) == 1
+        and _plausible(chain(*hosts, filter(None, [measurement.floor_seconds])), counts)
+        and _sound_turns(timings)
+        and (not measurement.peer_turns or _sound_turns(measurement.peer_turns.timings))
+    )
+
+
+def _sound_turns(timings: Mapping[str, Timing]) -> bool:
+    if OURS not in timings or not all(own.latency_seconds for own in timings.values()):
+        return False
+    ours, every = timings[OURS], timings.values()
+    return all(
+        (own.looped or len(own.latency_seconds) == len(ours.latency_seconds))
+        and len(own.lone_seconds) in (0, len(ours.lone_seconds))
+        and _plausible(own.latency_seconds + own.lone_seconds, [own.peak_bytes])
+        for own in every
+    )
+
+
+def _plausible(times: Iterable[float], sizes: Iterable[int]) -> bool:
+    return all(1e-30 < own < 1e30 for own in times) and all(0 <= own < 1e30 for own in sizes)
+
+
+def turns_with(measurement: Measurement, name: str | None) -> Mapping[str, Timing]:
+    """Return the timings of the rounds that `name` took part in, ours among them."""
+    earlier = measurement.peer_turns
+    return earlier.timings if earlier and name not in measurement.timings else measurement.timings
+
+
+def all_timings(measurement: Measurement) -> dict[str, Timing]:
+    """Its own, and those of the peers that ran at another commit."""
+    own = measurement.timings
+    return own | {name: turns_with(measurement, name)[name] for name in peers(measurement)}
 
 
 def latency(measurement: Measurement) -> list[float]:
@@ -34,15 +62,13 @@ def lone_latency(measurement: Measurement) -> list[float]:
 
 
 def fastest_lone_peer(measurement: Measurement) -> str | None:
-    times = {peer: measurement.timings[peer].lone_seconds for peer in peers(measurement)}
-    return min(filter(times.get, times), key=lambda peer: median(times[peer]), default=None)
+    return _fastest(measurement, lambda timing: timing.lone_seconds)
 
 
 def lone_speedup_vs_peer(measurement: Measurement) -> list[float]:
     peer = fastest_lone_peer(measurement)
-    return (
-        _ratios(measurement.timings[peer].lone_seconds, lone_latency(measurement)) if peer else []
-    )
+    turns = turns_with(measurement, peer)
+    return _ratios(turns[peer].lone_seconds, turns[OURS].lone_seconds) if peer else []
 
 
 def token_rate(measurement: Measurement) -> list[float]:
@@ -75,18 +101,34 @@ def error(measurement: Measurement) -> list[float]:
 
 
 def speedup(measurement: Measurement, over: str = EAGER) -> list[float]:
-    """Pair the samples round by round, so that a drifting clock cancels."""
-    other = measurement.timings.get(over)
-    return _ratios(other.latency_seconds, latency(measurement)) if other else []
+    """Pair the samples round by round, so that a drifting clock cancels.
+
+    What is timed in a loop of its own has fewer samples, and they are used again.
+    """
+    turns = turns_with(measurement, over)
+    if over not in turns:
+        return []
+    pairs = zip(cycle(turns[over].latency_seconds), turns[OURS].latency_seconds)
+    return [theirs / ours for theirs, ours in pairs]
 
 
 def peers(measurement: Measurement) -> list[str]:
-    return [name for name in measurement.timings if name not in (OURS, EAGER)]
+    earlier = measurement.peer_turns.timings if measurement.peer_turns else {}
+    return [name for name in measurement.timings | earlier if name not in (OURS, EAGER)]
 
 
 def fastest_peer(measurement: Measurement) -> str | None:
-    timings = measurement.timings
-    return min(peers(measurement), key=lambda p: median(timings[p].latency_seconds), default=None)
+    return _fastest(measurement, lambda timing: timing.latency_seconds)
+
+
+def _fastest(measurement: Measurement, samples: Callable[[Timing], list[float]]) -> str | None:
+    """Each peer is held against ours in its own turns, which may have been on another day."""
+    leads = {
+        peer: median(own) / median(samples(turns[OURS]))
+        for peer in peers(measurement)
+        if (own := samples((turns := turns_with(measurement, peer))[peer]))
+    }
+    return min(leads, key=leads.__getitem__, default=None)
 
 
 def speedup_vs_peer(measurement: Measurement) -> list[float]:

@@ -44,6 +44,14 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class PeerTurns:
+    """The turns that ours took with the peers at another commit."""
+
+    commit: str
+    timings: dict[str, Timing]
+
+
+@dataclass(frozen=True)
 class CardState:
     """A GPU at one moment. None stands for what the driver would not tell."""
 
@@ -78,6 +86,8 @@ class Measurement:
     """The samples of `time_call`, where a run asked for them."""
     caveat: str = ""
     """Why its result was not held to the usual standard, if it was not."""
+    peer_turns: PeerTurns | None = None
+    """In place of the peers, where ours is as fast as it was when they last ran."""
 
     @property
     def lacks_its_op(self) -> bool:
@@ -103,6 +113,12 @@ class Conditions:
     """The card before the run touched it."""
     card_id: str | None = None
     """The start of its UUID, which tells two cards of one model apart."""
+    benchmarks_digest: str | None = None
+    """A hash of the benchmarks' source."""
+    libraries_digest: str | None = None
+    """A hash of the names and versions of all that is installed, but the measured project."""
+    copied_from: str | None = None
+    """The commit at which this run took place, if it stands for another with the same package."""
 
 
 def is_cpu(device: object) -> bool:

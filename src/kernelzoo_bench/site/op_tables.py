@@ -68,12 +68,3 @@ def _plain_cells(row: Row) -> dict[str, str]:
             cells["noise"] = f"±{noise:.1%}" if noise else ""
             cells["runs"] = str(len(trend.points))
     return cells
-
-
-def constant_lines(constants: dict[str, str]) -> list[str]:
-    """Lay out a kernel's constants. The fields of a record, such as TILE.stages, share a line."""
-    records = defaultdict(list)
-    for name, value in constants.items():
-        record, _, field = name.rpartition(".")
-        records[record].append(f"{field} {value}")
-    return [f"{name}: " * bool(name) + ", ".join(fields) for name, fields in records.items()]

@@ -102,7 +102,6 @@ def _templates() -> Environment:
         label=markup.label,
         basis=markup.basis,
         worst_first=worst_first,
-        constant_lines=op_tables.constant_lines,
         percent=units.percent,
         seconds=units.seconds,
         size=units.size,

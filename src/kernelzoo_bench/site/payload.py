@@ -10,8 +10,10 @@ from statistics import median
 from typing import Any
 
 from ..regression.history.alarms import Alarm, is_secondary
+from ..regression.history.evidence import Level
 from ..regression.history.steps import absence
 from ..regression.history.trends import Trend
+from ..schema import derive
 from ..schema.metrics import DEVICE_TIME, OTHER_TIMES
 from ..schema.records import OURS, Measurement
 from ..store.digests import digest
@@ -43,8 +45,8 @@ def commits(view: View) -> list[list[Any]]:
 class OpData:
     """A list of values follows the op's commits, with null for none and false for a failure.
 
-    Cases share their metrics' descriptions, and a version leaves out an empty `noise` or `steps`.
-    `kernelzooData` in common.js puts both back.
+    Cases share their metrics' descriptions, and kernels their constants. A version leaves out an
+    empty `noise` or `steps`. `kernelzooData` in common.js puts all of that back.
     """
 
     def __init__(self, view: View, kin: list[View]) -> None:
@@ -67,12 +69,17 @@ class OpData:
         kernels: dict[str, int] = {}
         metrics: dict[str, int] = {}
         cases = [self._case(op, row, results, kernels, metrics) for row in op.rows.values()]
+        constants: dict[tuple[str, str], int] = {}
+        compiled = [*map(json.loads, kernels)]
+        for own in (kernel for kernel in compiled if "tiles" in kernel):
+            own["tiles"] = [constants.setdefault(c, len(constants)) for c in own["tiles"].items()]
         return {
             "called": op.called,
             "commits": [self._index[result] for result in results],
             "cases": cases,
             "metrics": [*map(json.loads, metrics)],
-            "kernels": [*map(json.loads, kernels)],
+            "kernels": compiled,
+            "constants": [*constants],
             "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
         }
 
@@ -133,7 +140,7 @@ class OpData:
             "values": list(self._values(trend, results)),
             "noise": _short(levels.noise),
             "levels": [
-                [number[own.results[0]], number[own.results[-1]], _short(own.value)]
+                [number[own.results[0]], number[_last(own, trend)], _short(own.value)]
                 for own in staircase.levels
             ],
             "steps": [
@@ -147,7 +154,8 @@ class OpData:
                 if result in number
             ],
         }
-        if merged := [number[result] for result in trend.values if result not in trend.points]:
+        on_the_line = trend.points.keys() | trend.copies.keys()
+        if merged := [number[result] for result in trend.values if result not in on_the_line]:
             version["merged"] = merged
         if not trend.derived:
             table = verdicts.own_verdicts(staircase, track, self._alarms.get(trend.key, []))
@@ -176,6 +184,12 @@ class OpData:
                 yield False if gone and gone[0] == "failing" else None
 
 
+def _last(level: Level, trend: Trend) -> Result:
+    """A level lasts through the copies of its last run."""
+    end = level.results[-1]
+    return next((copy for copy in reversed(trend.copies) if trend.copies[copy] is end), end)
+
+
 def _short(value: float | None) -> float | None:
     """A count of bytes stays exact."""
     if value is None or abs(value) == float("inf"):
@@ -189,8 +203,14 @@ def _changes(values: list[Any]) -> list[list[Any]]:
 
 
 def _card(result: Result, case: str) -> str | None:
-    run = result.journal.measured_under.get(case)
-    return f"card {run.card_id}, driver {run.driver}" if run and run.card_id else None
+    """Say where a case's figures come from."""
+    run, measured = result.journal.measured_under.get(case), result.journal.cases.get(case)
+    facts = [f"card {run.card_id}, driver {run.driver}"] if run and run.card_id else []
+    if run and run.copied_from:
+        facts.append(f"the figures of {run.copied_from}, which has the same package")
+    if measured and measured.peer_turns:
+        facts.append(f"peers from {measured.peer_turns.commit}")
+    return ", ".join(facts) or None
 
 
 def _code(result: Result, case: str, kernels: dict[str, int]) -> list[list[int]] | None:
@@ -206,11 +226,12 @@ def _code(result: Result, case: str, kernels: dict[str, int]) -> list[list[int]]
 
 
 def _newest(measurement: Measurement) -> dict[str, Any]:
+    timings = derive.all_timings(measurement)
     return {
         "bytes": measurement.bytes_moved,
         "flops": measurement.flops,
         "floor": measurement.floor_seconds,
-        "seconds": [[n, _short(median(t.latency_seconds))] for n, t in measurement.timings.items()],
+        "seconds": [[n, _short(median(t.latency_seconds))] for n, t in timings.items()],
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ..regression.history.alarms import Incident
+from ..schema import derive
 from .ops import Op, Row
 from .views import View
 
@@ -17,7 +18,7 @@ def _joined(texts: Iterable[str]) -> str:
 def _of_row(view: View, op: Op, row: Row) -> Iterator[str]:
     yield from (row.name, op.called)
     if measurement := view.measurements.get(row.name):
-        yield from (name for name in measurement.timings if name not in ("ours", "eager"))
+        yield from derive.peers(measurement)
     if row.name in view.traces:
         yield from (kernel.name[:80] for kernel in view.traces[row.name][1])
 

@@ -1,15 +1,11 @@
 """The newest results of some cases, summed up against the peers and the hardware's ceiling."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
 from ..schema import derive
 from ..schema.records import Measurement
-from ..store.journal import Journal
-from ..store.results import Result
-from .ops import Op
 
 
 @dataclass(frozen=True)
@@ -28,21 +24,6 @@ class Summary:
     over_eager: Spread | None
     ceiling_percent: Spread | None
     fastest_peers: list[str]
-
-
-def newest_measurements(ops: Iterable[Op]) -> dict[str, Measurement]:
-    """Return each case with all of its samples, since ratios are taken round by round."""
-    wanted: dict[Result, list[str]] = defaultdict(list)
-    for row in (row for op in ops for row in op.rows.values()):
-        if row.measured:
-            wanted[row.measured].append(row.name)
-    found: dict[str, Measurement] = {}
-    for result, names in wanted.items():
-        cases = Journal.beside(result.path).read().cases
-        for name in names:
-            whole = name in cases and derive.is_sound(cases[name])
-            found[name] = cases[name] if whole else result.journal.cases[name]
-    return found
 
 
 def summarise(measurements: list[Measurement]) -> Summary:

@@ -12,14 +12,16 @@ from ..regression.history.health import Health, health
 from ..regression.history.source import Source
 from ..regression.history.tracks import Track
 from ..report import tables
+from ..report.origins import copies, earlier_peers
 from ..schema.records import Measurement
 from ..schema.timing_warnings import caveats, run_warnings
 from ..schema.traces import Kernel
 from ..store.digests import digest
 from ..store.results import Result
 from . import names
+from .newest import newest_measurements
 from .ops import Op, Row, ops_of
-from .summaries import Summary, newest_measurements, summarise
+from .summaries import Summary, summarise
 
 _LEAST_SHARE = 0.01
 _FOLDED_FROM = 10
@@ -46,6 +48,7 @@ class Recent:
     previous: Result | None
     ratio: float | None
     """The geometric mean, over the op's cases, of its main metric over the one before."""
+    copied_from: list[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +103,7 @@ class View:
 
     @cached_property
     def measurements(self) -> dict[str, Measurement]:
-        return newest_measurements(self.ops.values())
+        return newest_measurements(self.track, self.ops.values())
 
     @cached_property
     def op_of(self) -> dict[str, Op]:
@@ -160,6 +163,20 @@ class View:
             found += run_warnings(journal.conditions, own) if journal.conditions else []
         return list(dict.fromkeys(found))
 
+    def origins(self, op: Op | None = None) -> list[str]:
+        """Say whose figures the newest results show. An op's table names its peers' commits."""
+        if not op:
+            newest = self.track.newest
+            own = copies(newest.commit, newest.journal, newest.journal.cases)
+            return [*own, *earlier_peers(self.measurements.values())]
+        return [
+            line
+            for result in self.newest_results(op)
+            for line in copies(
+                result.commit, result.journal, [n for n, r in op.rows.items() if r.newest is result]
+            )
+        ]
+
     @property
     def caveats(self) -> list[str]:
         return caveats(self.measurements.values())
@@ -196,7 +213,9 @@ class View:
             previous = next(earlier, None) if trends else None
             olds = [(t, t.points.get(previous, 0)) for t in trends if previous]
             ratios = [t.points[result] / old for t, old in olds if old > 1e-150 * t.points[result]]
-            found.append(Recent(result, previous, geometric_mean(ratios) if ratios else None))
+            ratio = geometric_mean(ratios) if ratios else None
+            copied = sorted({*filter(None, map(result.journal.copied_from, op.rows))})
+            found.append(Recent(result, previous, ratio, copied))
         return found
 
     def measured(self, *ops: Op) -> list[Measurement]:

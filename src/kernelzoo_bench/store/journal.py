@@ -4,6 +4,7 @@ It is JSON Lines and only ever grows, so neither a kill nor a second run can tak
 case. Its name does not end in `.json`, which keeps it out of asv's sight.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,11 @@ class Contents:
     """The cases measured by a run that ended before asv had stored them."""
     unreadable_lines: list[int] = field(default_factory=list)
 
+    def copied_from(self, case: str) -> str | None:
+        """Return the commit with the same package whose measurement this is, if there is one."""
+        run = self.measured_under.get(case)
+        return run.copied_from if run else None
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -42,6 +48,26 @@ class Journal:
     @classmethod
     def beside(cls, result_file: Path) -> "Journal":
         return cls(result_file.with_name(result_file.name.removesuffix(".json") + SUFFIX))
+
+    def kin(self, mentioning: str) -> Iterator["Journal"]:
+        """Yield the other commits' journals of this machine and environment, last written first.
+
+        Only those that hold the text `mentioning` are worth reading.
+        """
+        ending = self.path.name.partition("-")[2]
+        paths = [
+            path
+            for path in self.path.parent.glob(f"*{SUFFIX}")
+            if path != self.path and path.name.partition("-")[2] == ending and path.is_file()
+        ]
+        for path in sorted(paths, key=lambda path: (path.stat().st_mtime, path), reverse=True):
+            if mentioning.encode() in path.read_bytes():
+                yield Journal(path)
+
+    @property
+    def commit(self) -> str:
+        """The first eight digits, as asv names its files."""
+        return self.path.name.partition("-")[0]
 
     def add_run(self, conditions: Conditions) -> None:
         jsonl.append(self.path, {"run": asdict(conditions)})
@@ -81,7 +107,8 @@ def _apply(contents: Contents, condensed: bool, entry: dict[str, Any]) -> None:
 
 def _condense(case: dict[str, Any]) -> dict[str, Any]:
     case["native_call_seconds"] = _quartiles(case.get("native_call_seconds", []))
-    for timing in case["timings"].values():
+    earlier = case.get("peer_turns") or {"timings": {}}
+    for timing in (*case["timings"].values(), *earlier["timings"].values()):
         for name, value in timing.items():
             if isinstance(value, list):
                 timing[name] = _quartiles(value)

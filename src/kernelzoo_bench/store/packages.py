@@ -2,6 +2,8 @@
 
 import hashlib
 import importlib.util
+import sys
+from collections.abc import Container
 from pathlib import Path
 
 from .digests import digest
@@ -38,6 +40,16 @@ def installation_digest(root: Path) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def benchmarks_digest(folder: Path) -> str:
+    return digest(*(file_digest(p) for p in sorted(folder.rglob("*.py")) if p.is_file()))[:16]
+
+
+def libraries_digest(without: Container[str]) -> str:
+    """Hash the names and versions of the distributions that this process can import."""
+    found = {path.stem for entry in sys.path for path in Path(entry).glob("*.dist-info")}
+    return digest(*sorted(own for own in found if own.partition("-")[0] not in without))[:16]
 
 
 def uses_triton(package: Path) -> bool:

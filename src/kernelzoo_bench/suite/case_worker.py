@@ -20,7 +20,7 @@ from ..schema.errors import UserError
 from ..schema.gpu import Gpu
 from ..schema.records import CaseId, Conditions, Measurement
 from ..schema.traces import Trace
-from ..store.packages import installation_digest
+from ..store.packages import benchmarks_digest, installation_digest, libraries_digest
 from ..workers.child import report_progress
 from ..workers.failures import summary
 from . import hub
@@ -35,7 +35,10 @@ if TYPE_CHECKING:
 class CaseWorker:
     """A case that raises costs only itself. The process goes on while its GPU is `usable`."""
 
-    def __init__(self, benchmark_dir: Path, package: str, build: str | None) -> None:
+    def __init__(
+        self, benchmark_dir: Path, package: str, build: str | None, deferred: bool
+    ) -> None:
+        """If `deferred`, it leaves the GPU alone until its first job other than `prepare`."""
         peer_choice.choice()  # A bad value is refused once, and not by every case.
         self._provenance = Provenance.inherited()
         if self._provenance:
@@ -46,17 +49,47 @@ class CaseWorker:
             built = {"build": hub.substitute(package, build).__name__} if build else {}
         except Unavailable as error:
             raise UserError(str(error)) from None
-        self._device, self._card, conditions = process.start(package)
-        self._conditions = replace(conditions, versions=conditions.versions | built)
-        if self._provenance:
-            self._provenance.verify()
-            digest = installation_digest(Path(self._provenance.root))
-            self._conditions = replace(self._conditions, package_digest=digest)
+        self._benchmark_dir, self._package, self._built = benchmark_dir, package, built
+        self._conditions: Conditions | None = None
         self.usable = True
-        gc.freeze()  # The collections after each case and at exit need not visit what is imported.
+        if not deferred:
+            self.describe()
 
     def describe(self) -> Conditions:
+        self._conditions = self._conditions or self._start()
         return self._conditions
+
+    def _start(self) -> Conditions:
+        self._device, self._card, conditions = process.start(self._package)
+        conditions = replace(conditions, versions=conditions.versions | self._built)
+        if self._provenance:
+            self._provenance.verify()
+            conditions = replace(
+                conditions,
+                package_digest=installation_digest(Path(self._provenance.root)),
+                benchmarks_digest=benchmarks_digest(self._benchmark_dir),
+                libraries_digest=libraries_digest(without=self._provenance.names),
+            )
+        gc.freeze()  # The collections after each case and at exit need not visit what is imported.
+        return conditions
+
+    def prepare(self, cases: list[CaseId], peers: bool) -> bool:
+        """Import what these cases need. Return whether that has left the GPU alone."""
+        # These import Triton, which a CPU can do without.
+        from triton.runtime.cache import triton_key
+
+        from ..measure.triton_cache import share_triton_cache
+
+        share_triton_cache()
+        triton_key()  # It hashes Triton's own files.
+        for case_id in cases:
+            with suppress(Exception):  # It shows when the case runs.
+                case = declare(self._suites[case_id.suite], case_id)
+                tuning = case.tuning if isinstance(case, Case) else ()
+                for name in case.peers.keys() - {*tuning} if peers else ():
+                    with suppress(Exception):
+                        case.peers[name]()
+        return not process.holds_a_context()
 
     def measure(self, case_id: CaseId, *options: Any) -> Measurement:
         return self._guarded(Measurement, self._measure, case_id, *options)
@@ -71,6 +104,7 @@ class CaseWorker:
     def _guarded(
         self, kind: type[Record], work: Callable[..., Record], case_id: CaseId, *options: Any
     ) -> Record:
+        self.describe()
         try:
             record = work(case_id, *options)
             if self._provenance:
@@ -90,11 +124,13 @@ class CaseWorker:
         hub_peers: list[str],
         waited: bool,
         tuned: bool,
+        peers: bool,
     ) -> Measurement:
         try:
             case = runnable_case(self._suites[case_id.suite], case_id, self._device, any_size)
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
+        case = case if peers else replace(case, peers={})
         if isinstance(case, Case) and not tuned and self._tune(case, without):
             return Measurement(case_id, "skipped", ONLY_TUNED)
         measure: Callable[..., Measurement] = workloads.measure

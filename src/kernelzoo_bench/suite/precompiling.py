@@ -12,22 +12,32 @@ from ..workers.pool import running, share_out
 from ..workers.worker import Job, StartError
 from .runner import CaseRunner
 
-_MOST_WORKERS = 14
-_CASES_PER_WORKER = 2
+_MOST_WORKERS = 16
+_JOBS_PER_WORKER = 2
 _HOST_BYTES_PER_WORKER = 4 << 30
 # Or Inductor starts a process for each core, in every worker.
 _VARIABLES = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
-def workers_for(cases: int) -> int:
+def workers_for(jobs: int) -> int:
     """Return how many to start, or 0 where they would save nothing."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _HOST_BYTES_PER_WORKER
-    count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), memory, cases // _CASES_PER_WORKER)
+    count = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), memory, jobs // _JOBS_PER_WORKER)
     return count if count > 2 else 0
 
 
-def precompile_job(case: CaseId, timeout_seconds: float, peers: bool = True) -> Job:
-    return Job("precompile", (case, peers), timeout_seconds)
+def precompile_jobs(case: CaseId, timeout_seconds: float, peers: bool = True) -> list[Job]:
+    """The peers have a job of their own, since the longest job decides when all are done."""
+    return [Job("precompile", (case, own), timeout_seconds) for own in (False, True)[: 1 + peers]]
+
+
+def _longest_first(jobs: Sequence[Job]) -> list[Job]:
+    """A module's peers may build a library that the rest wait for, and a suite shares kernels."""
+    firsts: dict[tuple[bool, str], Job] = {}
+    for job in jobs:
+        case, peers = job.arguments
+        firsts.setdefault((peers, case.suite.partition(".")[0] if peers else case.suite), job)
+    return sorted(jobs, key=lambda job: (job not in firsts.values(), not job.arguments[1]))
 
 
 def precompile_cases(
@@ -37,9 +47,7 @@ def precompile_cases(
     report: Callable[[str], object],
 ) -> None:
     """`new_runner` takes variables for its worker's environment."""
-    # A suite's first case goes early, since a peer may build a library that the rest wait for.
-    firsts = list({job.arguments[0].suite: job for job in reversed(jobs)}.values())
-    waiting, retried = deque([*firsts, *(job for job in jobs if job not in firsts)]), []
+    waiting, retried = deque(_longest_first(jobs)), []
     with running([new_runner(_VARIABLES).worker for _ in range(workers)], gently=True) as pool:
         for done in share_out(dict.fromkeys(pool, waiting)):
             if isinstance(done.answer, StartError):
@@ -51,4 +59,5 @@ def precompile_cases(
                 waiting.append(done.job)
             else:
                 outcome = f"not compiled ({failure})" if failure else "compiled"
-                report(f"{done.job.arguments[0]} {outcome}, {done.seconds:.0f} s")
+                case, peers = done.job.arguments
+                report(f"{'The peers of ' * peers}{case} {outcome}, {done.seconds:.0f} s")

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -69,11 +70,16 @@ class Provenance:
             raise ImportError(self._complaint(found[0]))
 
     def _holds(self, file: str) -> bool:
-        return Path(file).resolve().is_relative_to(self.root)
+        return _lies_in(file, self.root)
 
     def _complaint(self, what: str) -> str:
         advice = "" if self.built else ' Set "build": true in the config, so that each is built.'
         return f"{what} belongs to the project, and is not from the measured commit.{advice}"
+
+
+@cache  # Every case asks again about every module.
+def _lies_in(file: str, folder: str) -> bool:
+    return Path(file).resolve().is_relative_to(folder)
 
 
 def loaded_libraries() -> list[Path]:

@@ -28,10 +28,11 @@ class CaseRunner:
         build: str | None = None,
         python: str = sys.executable,
         environ: Mapping[str, str] = os.environ,
+        deferred: bool = False,
     ) -> None:
         role = f"{__package__}.case_worker:CaseWorker"
         launcher = new_python(python, environ)
-        self.worker = Worker(launcher, role, benchmark_dir.resolve(), package, build)
+        self.worker = Worker(launcher, role, benchmark_dir.resolve(), package, build, deferred)
         self.output = ""
         """What the worker printed during the last case."""
 
@@ -54,12 +55,13 @@ class CaseRunner:
         any_size: bool = False,
         hub_peers: Sequence[str] = (),
         waited: bool = False,
+        peers: bool = True,
     ) -> Measurement:
         """Measure `case`. A peer that brings the worker down is left out of a second try."""
         without: dict[str, str] = {}
         tuned = False
         while True:
-            arguments = (case, effort, any_size, without, list(hub_peers), waited, tuned)
+            arguments = (case, effort, any_size, without, list(hub_peers), waited, tuned, peers)
             measurement = self._run(Job("measure", arguments, timeout_seconds), Measurement)
             if measurement == Measurement(case, "skipped", ONLY_TUNED):
                 tuned = True

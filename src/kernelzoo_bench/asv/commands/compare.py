@@ -111,7 +111,7 @@ def _continuous(
     commits = [Repository(Path(repo._path)).commit(revision) for revision in reversed(revisions)]
     # It reads back what its run stored, so the scratch folder has to outlast that run.
     with storage.discarding(conf, bool(options.get("quick"))):
-        if Run.run(conf, range_spec=commits, _returns=ran, **options) not in (
+        if Run.run(conf, range_spec=commits, copying=False, _returns=ran, **options) not in (
             None,
             0,
             _SOME_FAILED,

@@ -48,6 +48,7 @@ def _run(stock: Callable[..., Any], conf: Any, range_spec: Any = None, **options
         progress,
         only_missing=options.pop("only_missing", skipping),
         only_routine=not options.get("bench"),
+        copying=options.pop("copying", True) and not options.get("append_samples"),
     )
     stock_count = log.set_nitems
 

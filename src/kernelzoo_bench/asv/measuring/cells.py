@@ -16,6 +16,10 @@ class Cell:
     case: CaseId | None
     """None for a plain asv benchmark."""
 
+    @property
+    def timeout(self) -> float:
+        return float(self.benchmark["timeout"])
+
     def stored(self, results: Any) -> Any:
         """Return the stored value: None for none or a failure, NaN for a skip."""
         name = self.benchmark["name"]

@@ -6,8 +6,9 @@ again. Here a case is measured once, into the journal, and its `track_` metrics 
 
 import logging
 import os
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,7 @@ from typing import Any
 from asv import runner, util
 from asv.console import log
 
-from ...report import tables
-from ...schema.effort import FULL, QUICK
-from ...schema.records import CaseId, Conditions, Measurement, is_cpu
-from ...schema.timing_warnings import run_warnings
+from ...schema.records import CaseId, Measurement, is_cpu
 from ...store.journal import Journal
 from ...suite.handover import JOURNAL_VARIABLE
 from ...suite.runner import CaseRunner
@@ -28,7 +26,9 @@ from ..patching import replaced
 from ..progress import Progress
 from .cells import Cell, case_count, narrowed, routine_only, selected_cells
 from .compiling import compile_missing
+from .identical import copy_identical
 from .look_ups import LookingUp, is_look_up, is_waited, samples_of
+from .timing import measure_cases
 from .tracing import add_traces
 
 
@@ -41,6 +41,8 @@ class CommitRunner:
     only_missing: bool = False
     """Leave alone what this commit already has."""
     only_routine: bool = False
+    copying: bool = False
+    """Take over the measurements of a commit that has the same package."""
 
     def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
         result_file = results._filename or "no-commit.json"  # An existing environment has none.
@@ -62,43 +64,57 @@ class CommitRunner:
         if 1 not in rounds:  # An earlier one of several interleaved rounds, which has no look-ups.
             cells = [cell for cell in cells if not is_look_up(cell)]
         cases = {str(cell.case): cell for cell in cells if cell.case}
-        missing = [c for name, c in cases.items() if not _is_of(known.get(name), c.case)]
-        new_runner = partial(_runner, benchmarks.benchmark_dir, env)
-        taken_up = [known[name] for name in cases.keys() - {str(cell.case) for cell in missing}]
+        missing = {n: c for n, c in cases.items() if not _is_of(known.get(n), c.case)}
+        taken_up = [known[name] for name in cases.keys() - missing.keys()]
+        waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
         if missing:
             self._save(results)
-            if not is_cpu(results.params["device"]):
-                timed = [(c.case, c.benchmark["timeout"]) for c in missing if c.case]
-                compile_missing(timed, env, Path(self.conf.env_dir), new_runner, self.progress)
-            waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
-            known |= _measure(
-                missing, waited, new_runner(), env, results, journal, options, self.progress
-            )
-        problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
+        if self.copying and isinstance(env, Layered) and _is_plain(options):
+            copied = self._copy(missing, waited, env, results, journal)
+            known, missing = known | copied, {n: c for n, c in missing.items() if n not in copied}
 
-        collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
-        self._collect(collect, env, results, journal, known, options)
-        if 1 in rounds and cases:
-            if isinstance(env, Layered) and not options.get("quick"):
-                traced = journal.read().traces.keys() - {str(cell.case) for cell in missing}
+        on_gpu = not is_cpu(results.params["device"])
+        tracing = 1 in rounds and isinstance(env, Layered) and not options.get("quick")
+        new_runner = _runners(benchmarks.benchmark_dir, env)
+        with _interruptible(), new_runner(deferred=on_gpu) as tracer:
+            if todo := list(missing.values()):
+                with new_runner(deferred=on_gpu) as run:
+                    if on_gpu:
+                        later, notes = [run, tracer][: 1 + tracing], Path(self.conf.env_dir)
+                        compile_missing(todo, env, notes, new_runner, later, self.progress)
+                    known |= measure_cases(
+                        todo, waited, run, env, results, journal, options, self.progress
+                    )
+            collect = narrowed(benchmarks, lambda cell: not _would_lose(cell, results, known))
+            self._collect(collect, env, results, journal, known, options)
+            if tracing:
+                traced = journal.read().traces.keys() - missing.keys()
                 add_traces(
-                    [
-                        (known[n], c.benchmark["timeout"])
-                        for n, c in cases.items()
-                        if n not in traced
-                    ],
-                    new_runner,
+                    [(known[n], cell.timeout) for n, cell in cases.items() if n not in traced],
+                    (lambda: tracer) if on_gpu else new_runner,
                     journal,
                     self.progress,
-                    on_cpu=is_cpu(results.params["device"]),
+                    on_cpu=not on_gpu,
                     uses_triton=env.uses_triton,
                 )
+        if 1 in rounds and cases:
             journal.mark_stored(list(cases))
+        problems = [known[name] for name in cases if known[name].status in ("wrong", "failed")]
         for problem in problems:
             if problem in taken_up:
                 self.progress.measured(problem, results.commit_hash)
             results.errcode[str(problem.case)] = 1
         return results
+
+    def _copy(
+        self, cells: dict[str, Cell], waited: set[str], env: Any, results: Any, journal: Journal
+    ) -> dict[str, Measurement]:
+        cases = {name: cell.case for name, cell in cells.items() if cell.case}
+        folder = Path(self.conf.benchmark_dir)
+        copied = list(copy_identical(journal, env.package_digest, folder, cases, waited))
+        for origin, count in Counter(origin for origin, _ in copied).items():
+            self.progress.copied(results.commit_hash, origin, count)
+        return {str(measurement.case): measurement for _, measurement in copied}
 
     def _reusable(self, journal: Journal) -> dict[str, Measurement]:
         contents = journal.read()
@@ -127,7 +143,8 @@ class CommitRunner:
 
         def add_and_save(*args: Any, **kwargs: Any) -> None:
             stock_add(*args, **kwargs)
-            self._save(results)
+            if not (waited and args[0].get("kernel_case")):  # The journal has the others.
+                self._save(results)
 
         waited = _is_plain(options)
         options = options | {
@@ -159,6 +176,15 @@ class CommitRunner:
                             )
         finally:
             del os.environ[JOURNAL_VARIABLE]
+            self._save(results)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
 
 
 def _is_plain(options: dict[str, Any]) -> bool:
@@ -190,76 +216,19 @@ def _would_lose(cell: Cell, results: Any, known: dict[str, Measurement]) -> bool
     return unmeasured and not util.is_na(cell.stored(results))
 
 
-def _runner(benchmark_dir: str, env: Any, variables: Mapping[str, str] | None = None) -> CaseRunner:
+def _runners(benchmark_dir: str, env: Any) -> Callable[..., CaseRunner]:
     python = env.run(["-c", "import sys; print(sys.executable)"]).strip()
-    environ = os.environ | env.env_vars | dict(variables or {})
-    if isinstance(env, Layered):
-        environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
-        environ |= env.package_variables
     package = getattr(env, "package", env._project.replace("-", "_"))
-    return CaseRunner(Path(benchmark_dir), package=package, python=python, environ=environ)
 
-
-def _measure(
-    cells: list[Cell],
-    waited: set[str],
-    runner: CaseRunner,
-    env: Any,
-    results: Any,
-    journal: Journal,
-    options: dict[str, Any],
-    progress: Progress,
-) -> dict[str, Measurement]:
-    timeout = (options.get("extra_params") or {}).get("timeout")
-    measured = {}
-    try:
-        with runner as run:
-            conditions = run.start()
-            _check_worker(conditions, env, results)
-            journal.add_run(conditions)
-            progress.once(tables.describe(conditions))
-            early_warnings = run_warnings(conditions, [])
-            for warning in early_warnings:
-                log.warning(warning)
-            with progress.stage("Measuring", len(cells)):
-                for number, cell in enumerate(cells, 1):
-                    assert cell.case
-                    progress.doing(f"measuring {cell.case}")
-                    measurement = run.measure(
-                        cell.case,
-                        timeout_seconds=timeout or cell.benchmark["timeout"],
-                        effort=QUICK if options.get("quick") else FULL,
-                        waited=str(cell.case) in waited,
-                    )
-                    journal.add_case(measurement)
-                    measured[str(cell.case)] = measurement
-                    progress.step()
-                    progress.measured(measurement, results.commit_hash, f"{number}/{len(cells)}")
-                    if options.get("show_stderr") and run.output:
-                        progress.once(run.output, log.error)
-    except KeyboardInterrupt:
-        raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
-    absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
-    for peer, why in absent.items():
-        progress.once(f"Peer {peer} skipped: {why}")
-    for warning in run_warnings(conditions, list(measured.values())):
-        if warning not in early_warnings:
-            log.warning(warning)
-    return measured
-
-
-def _check_worker(conditions: Conditions, env: Any, results: Any) -> None:
-    """Results are stored under a commit and a device, so prove that the worker has both."""
-    if conditions.device != results.params["device"]:
-        raise util.UserError(
-            f"{env.name} would measure on {conditions.device}, but this machine's results are of "
-            f"{results.params['device']}. Check that the environment's torch can use that device."
+    def new_runner(
+        variables: Mapping[str, str] | None = None, deferred: bool = False
+    ) -> CaseRunner:
+        environ = os.environ | env.env_vars | dict(variables or {})
+        if isinstance(env, Layered):
+            environ.pop("PYTHONPATH", None)  # It would come before the commit's package.
+            environ |= env.package_variables
+        return CaseRunner(
+            Path(benchmark_dir), package=package, python=python, environ=environ, deferred=deferred
         )
-    if isinstance(env, Layered):
-        if conditions.package_digest != env.package_digest:
-            raise util.UserError(
-                f"`import {env.package}` in {env.name} does not load the code of commit "
-                f"{results.commit_hash[:8]}. Look for something that edits sys.path, such as a "
-                "benchmark module or ASV_PYTHONPATH."
-            )
-        log.info(f"Verified: {env.package} is commit {results.commit_hash[:8]}'s")
+
+    return new_runner

@@ -10,10 +10,11 @@ from typing import Any
 from asv.console import log
 
 from ...measure import host, peer_choice
-from ...schema.records import CaseId
-from ...suite.precompiling import precompile_cases, precompile_job, workers_for
+from ...suite.precompiling import precompile_cases, precompile_jobs, workers_for
 from ...suite.runner import CaseRunner
+from ...workers.worker import Job, WorkerError, stop_all
 from ..progress import Progress
+from .cells import Cell
 
 _NOTES = "compiled.txt"
 _MOST_NOTES = 20_000
@@ -21,13 +22,18 @@ _CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", peer_choice.V
 
 
 def compile_missing(
-    cases: Sequence[tuple[CaseId, float]],
+    cells: Sequence[Cell],
     env: Any,
     folder: Path,
     new_runner: Callable[[Mapping[str, str]], CaseRunner],
+    later: Sequence[CaseRunner],
     progress: Progress,
 ) -> None:
-    """Each case comes with its timeout. `folder` keeps notes of what the caches should hold."""
+    """`folder` keeps notes of what the caches should hold.
+
+    The `later` runners import meanwhile. Only the first of them will run the peers.
+    """
+    cases = [(cell.case, cell.timeout) for cell in cells if cell.case]
     notes = folder / _NOTES
     known = notes.read_text(errors="replace").split() if notes.is_file() else []
     setting, package = _setting(env.name), getattr(env, "package_digest", None)
@@ -35,17 +41,26 @@ def compile_missing(
     for case, seconds in cases:
         peers, ours = (_note(setting, case, code) for code in ("peers", package))
         if ours not in seen:
-            jobs.append(precompile_job(case, seconds, peers not in seen))
+            jobs += precompile_jobs(case, seconds, peers not in seen)
             new += [peers, ours]
+    with_peers = any(job.arguments[1] for job in jobs) and peer_choice.choice() != "none"
+    firsts = list({case.suite: case for case, _ in cases}.values())
+    longest = max(seconds for _, seconds in cases)
+    for runner in later:
+        runner.worker.ask(Job("prepare", (firsts, with_peers and runner is later[0]), longest))
     if workers := workers_for(len(jobs)):
 
         def report(line: str) -> None:
             log.debug(line)
             progress.step()
 
-        with progress.stage("Compiling", len(jobs)):
+        with progress.stage("Compiling", len(new) // 2, steps=len(jobs)):
             progress.doing(f"compiling in {workers} processes")
             precompile_cases(jobs, new_runner, workers, report)
+    for runner in later:
+        with suppress(WorkerError):  # It shows when a case runs.
+            if not runner.worker.answer():  # It would count as someone else on the card.
+                stop_all([runner.worker])
     with suppress(OSError):
         notes.write_text("\n".join(list(dict.fromkeys([*known, *new]))[-_MOST_NOTES:]))
 

@@ -25,6 +25,7 @@ def main(request: dict[str, Any]) -> int:
             plugin_manager.import_plugin(plugin)
         conf.shared_env_dir, conf.env_dir = conf.env_dir, request["env_dir"]
         options = {name: request[name] for name in ("bench", "only_missing")}
+        options["copying"] = request["only_missing"]  # Otherwise it is a second opinion.
         return int(Run.run(conf, [request["commit"]], pull=False, show_stderr=True, **options) or 0)
     except util.UserError as error:
         log.error(str(error))

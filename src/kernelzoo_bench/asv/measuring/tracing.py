@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable
 
-from asv import util
 from asv.console import log
 
 from ...schema.records import Measurement
@@ -37,21 +36,18 @@ def add_traces(
     cores = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS) if on_cpu else 1
     count = max(1, min(cores, len(waiting) // _CASES_PER_COMPILER))
     reasons: set[str] = set()
-    try:
-        workers = [new_runner().worker for _ in range(count)]
-        with progress.stage(title, len(waiting)), running(workers, gently=True) as pool:
-            for done in share_out(dict.fromkeys(pool, waiting)):
-                (case,), trace = done.job.arguments, done.answer
-                if isinstance(trace, StartError):
-                    progress.say(f"Could not trace: {trace}", log.warning)
-                    return
-                if isinstance(trace, WorkerError):
-                    trace = Trace(case, "failed", trace.reason)
-                journal.add_trace(trace)
-                progress.step()
-                progress.doing(f"{len(waiting)} more to trace")
-                if trace.status == "failed" and trace.reason not in reasons:
-                    reasons.add(trace.reason)
-                    progress.say(f"Could not trace {case}: {trace.reason}", log.warning)
-    except KeyboardInterrupt:
-        raise util.UserError("Interrupted. The next run takes up the finished cases.") from None
+    workers = [new_runner().worker for _ in range(count)]
+    with progress.stage(title, len(waiting)), running(workers, gently=True) as pool:
+        for done in share_out(dict.fromkeys(pool, waiting)):
+            (case,), trace = done.job.arguments, done.answer
+            if isinstance(trace, StartError):
+                progress.say(f"Could not trace: {trace}", log.warning)
+                return
+            if isinstance(trace, WorkerError):
+                trace = Trace(case, "failed", trace.reason)
+            journal.add_trace(trace)
+            progress.step()
+            progress.doing(f"{len(waiting)} more to trace")
+            if trace.status == "failed" and trace.reason not in reasons:
+                reasons.add(trace.reason)
+                progress.say(f"Could not trace {case}: {trace.reason}", log.warning)

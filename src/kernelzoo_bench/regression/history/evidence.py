@@ -97,7 +97,8 @@ class Scales:
             code=self._code(before.results[-1], after.results[0]),
         )
         remarks = [_IDENTICAL] if evidence.code == "identical" else []
-        if not trend.exact:
+        copied = evidence.code == "identical" and before.value == after.value
+        if not (trend.exact or copied):
             margin, doubt = self._noise(before, after, evidence.code, detected)
             evidence = replace(evidence, margin=margin, doubt=doubt)
             beyond_noise = abs(evidence.change) > margin
@@ -231,6 +232,7 @@ class Scales:
 
     def _past_noise(self, around: Result, one_card: bool) -> float | None:
         """Return a margin for two runs, or None if too few runs have repeated one another."""
+        around = self.trend.copies.get(around, around)
         if (around, one_card) not in self._past:
             self._past[around, one_card] = self._estimate_past_noise(around, one_card)
         return self._past[around, one_card]

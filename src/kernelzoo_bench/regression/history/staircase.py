@@ -53,7 +53,7 @@ class Staircase:
         return found
 
     def level_of(self, result: Result) -> int | None:
-        index = self._index.get(result)
+        index = self._index.get(self.trend.copies.get(result, result))
         return None if index is None else bisect_right(self.edges, index) - 1
 
     def point(self, result: Result) -> Level:

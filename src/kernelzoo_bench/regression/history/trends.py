@@ -64,12 +64,28 @@ class Trend:
         self.has_direction = UNKNOWN_DIRECTION not in traits
         values = {result: value for result, value in series.items() if value is not None}
         self.values = values if self.definition.exact else self._without_false_zeros(values)
-        self.points = {r: value for r, value in self.values.items() if r.commit in line}
+        self.points: dict[Result, float] = {}
         """The values along the line, in which steps are looked for."""
+        self.copies: dict[Result, Result] = {}
+        """What only repeats the point before it, with that point. It says nothing of the noise."""
+        for result, value in self.values.items():
+            if result.commit in line:
+                last = next(reversed(self.points), None)
+                if last and value == self.points[last] and self._is_copied(result):
+                    self.copies[result] = last
+                else:
+                    self.points[result] = value
         # Logarithms need positive values, and a count that stays at zero is not a timing anyway.
         self.exact = self.definition.exact or min(self.values.values(), default=1) <= 0
         # What is known of the metric or the card can stand in for a series' own noise.
         self.long_enough = len(self.points) >= (2 if self.exact or self.of_a_case else LEAST_POINTS)
+
+    def _is_copied(self, result: Result) -> bool:
+        if self.definition.exact or not self.traits.get("kernel_case"):
+            return False
+        measured = result.journal.cases.get(self.key.case)
+        of_earlier_peers = self.derived and measured and measured.peer_turns
+        return bool(of_earlier_peers or result.journal.copied_from(self.key.case))
 
     def _without_false_zeros(self, values: dict[Result, float]) -> dict[Result, float]:
         """Nothing takes no time, and one zero among other values is a fault of that run."""

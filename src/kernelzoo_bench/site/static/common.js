@@ -154,6 +154,9 @@ function kernelzooData(key, data, edition) {
     Object.assign(figure, data.metrics[figure.metric]);
     figure.versions = figure.versions.map((version) => ({ noise: null, steps: [], ...version }));
   }
+  for (const kernel of data.kernels ?? []) {
+    kernel.tiles &&= Object.fromEntries(kernel.tiles.map((number) => data.constants[number]));
+  }
   if (loading.has(key)) loading.get(key).file = { data, edition };
 }
 

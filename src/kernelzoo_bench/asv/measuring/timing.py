@@ -1,0 +1,85 @@
+"""Measure one commit's cases in one worker, into the journal."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+from asv import util
+from asv.console import log
+
+from ...report import tables
+from ...schema.effort import FULL, QUICK
+from ...schema.records import Conditions, Measurement
+from ...schema.timing_warnings import run_warnings
+from ...store.journal import Journal
+from ...suite.runner import CaseRunner
+from ..environment import Layered
+from ..progress import Progress
+from .cells import Cell
+from .earlier_peers import EarlierPeers
+
+
+def measure_cases(
+    cells: Sequence[Cell],
+    waited: Collection[str],
+    runner: CaseRunner,
+    env: Any,
+    results: Any,
+    journal: Journal,
+    options: dict[str, Any],
+    progress: Progress,
+) -> dict[str, Measurement]:
+    """The cases in `waited` also get the samples of `time_call`."""
+    timeout = (options.get("extra_params") or {}).get("timeout")
+    conditions = runner.start()
+    _check_worker(conditions, env, results)
+    journal.add_run(conditions)
+    progress.once(tables.describe(conditions))
+    early_warnings = run_warnings(conditions, [])
+    for warning in early_warnings:
+        log.warning(warning)
+    earlier, measured = EarlierPeers(journal, conditions), {}
+    with progress.stage("Measuring", len(cells)):
+        for number, cell in enumerate(cells, 1):
+            assert cell.case
+            progress.doing(f"measuring {cell.case}")
+            measure = partial(
+                runner.measure,
+                cell.case,
+                timeout_seconds=timeout or cell.timeout,
+                effort=QUICK if options.get("quick") else FULL,
+                waited=str(cell.case) in waited,
+            )
+            measurement = measure(peers=not earlier.has(cell.case))
+            if earlier.has(cell.case) and measurement.status == "ok":
+                measurement = earlier.added_to(measurement) or measure()
+            journal.add_case(measurement)
+            measured[str(cell.case)] = measurement
+            progress.step()
+            progress.measured(measurement, results.commit_hash, f"{number}/{len(cells)}")
+            if options.get("show_stderr") and runner.output:
+                progress.once(runner.output, log.error)
+    absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
+    for peer, why in absent.items():
+        progress.once(f"Peer {peer} skipped: {why}")
+    for warning in run_warnings(conditions, list(measured.values())):
+        if warning not in early_warnings:
+            log.warning(warning)
+    return measured
+
+
+def _check_worker(conditions: Conditions, env: Any, results: Any) -> None:
+    """Results are stored under a commit and a device, so prove that the worker has both."""
+    if conditions.device != results.params["device"]:
+        raise util.UserError(
+            f"{env.name} would measure on {conditions.device}, but this machine's results are of "
+            f"{results.params['device']}. Check that the environment's torch can use that device."
+        )
+    if isinstance(env, Layered):
+        if conditions.package_digest != env.package_digest:
+            raise util.UserError(
+                f"`import {env.package}` in {env.name} does not load the code of commit "
+                f"{results.commit_hash[:8]}. Look for something that edits sys.path, such as a "
+                "benchmark module or ASV_PYTHONPATH."
+            )
+        log.info(f"Verified: {env.package} is commit {results.commit_hash[:8]}'s")

@@ -1,0 +1,90 @@
+"""The peers run again only where ours has moved, or where they could have."""
+
+from dataclasses import replace
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+
+from kernelzoo_bench.asv.measuring.cells import Cell
+from kernelzoo_bench.asv.measuring.timing import measure_cases
+from kernelzoo_bench.asv.progress import Progress
+from kernelzoo_bench.measure import peer_choice
+from kernelzoo_bench.report import tables
+from kernelzoo_bench.schema import derive
+from kernelzoo_bench.store.journal import Journal
+
+from ..made_up import CONDITIONS, measured
+
+RUN = replace(CONDITIONS, card_id="card", benchmarks_digest="cases", libraries_digest="libraries")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Return a commit's stored measurement, and whether the peers ran in each of its tries."""
+    monkeypatch.delenv(peer_choice.VARIABLE, raising=False)
+
+    def run(commit, ours=10, lone=5, **conditions):
+        tries = []
+
+        def measure(case, peers=True, **options):
+            tries.append(peers)
+            own = measured(ours=ours, eager=90, **{"rival": 15} if peers else {})
+            timings = {
+                n: replace(t, lone_seconds=[lone * 1e-6] * 3) for n, t in own.timings.items()
+            }
+            return replace(own, timings=timings, absent_peers={"other": "missing"} if peers else {})
+
+        runner = SimpleNamespace(start=lambda: replace(RUN, **conditions), measure=measure)
+        results = SimpleNamespace(commit_hash=commit, params={"device": RUN.device})
+        journal = Journal(tmp_path / f"{commit}-env.runs.jsonl")
+        cell = Cell({"timeout": 1}, 0, measured().case)
+        measure_cases([cell], (), runner, None, results, journal, {}, Progress())
+        return journal.read().cases[str(cell.case)], tries
+
+    assert run("first")[1] == [True]
+    return run
+
+
+def test_a_speedup_is_that_of_the_earlier_turns_and_says_so(run):
+    now, tries = run("second", ours=10.1)
+    assert (tries, now.peer_turns.commit, now.absent_peers) == (
+        [False],
+        "first",
+        {"other": "missing"},
+    )
+    assert derive.is_sound(now)
+    assert median(derive.latency(now)) == pytest.approx(10.1e-6)
+    assert median(derive.speedup_vs_peer(now)) == pytest.approx(1.5)
+    assert median(derive.speedup(now)) == pytest.approx(90 / 10.1)
+    assert "1.50× rival at first" in tables.progress(now)
+    assert any("at first" in note and "rival" in note for note in tables.tables([now])[0].notes)
+
+
+@pytest.mark.parametrize("moved", [{"ours": 10.3}, {"ours": 9.7}, {"lone": 5.3}])
+def test_they_take_turns_again_when_ours_has_moved(run, moved):
+    now, tries = run("second", **moved)
+    assert (tries, now.peer_turns) == ([False, True], None)
+    assert median(derive.speedup_vs_peer(now)) == pytest.approx(15 / moved.get("ours", 10))
+
+
+def test_small_moves_add_up(run):
+    assert run("second", ours=10.15)[0].peer_turns.commit == "first"
+    assert run("third", ours=10.3)[1] == [False, True]
+
+
+def test_the_turns_are_passed_on_through_many_commits(run):
+    assert {run(f"later{number}")[0].peer_turns.commit for number in range(12)} == {"first"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["card_id", "driver", "benchmarks_digest", "libraries_digest"],
+)
+def test_another_card_or_other_code_gets_its_own_turns(run, change):
+    assert run("second", **{change: "new"})[1] == [True]
+
+
+def test_asking_for_all_peers_runs_them(run, monkeypatch):
+    monkeypatch.setenv(peer_choice.VARIABLE, "all")
+    assert run("second")[1] == [True]
