@@ -43,9 +43,12 @@ def bind(device: Device, gemm: Gemm, tile: Persistent, x: Input) -> Callable[...
     ).run
 
     def gated(x: Tensor, scale: Tensor | None, own: Any, *results: Tensor | None) -> None:
-        run(*own[::2], dense_and_aligned(x), scale, *own[1::2], *results)
+        run(*own[::2], x, scale, *own[1::2], *results)
 
     def linear(x: Tensor, scale: Tensor | None, own: Any, out: Tensor, _: None) -> None:
-        run(own[0], dense_and_aligned(x), scale, own[1], (*own, None)[2], out)
+        run(own[0], x, scale, own[1], (*own, None)[2], out)
 
-    return gated if gemm.activation else linear
+    multiply = gated if gemm.activation else linear
+    if not tile.quantizes:  # Then x is a buffer of ours.
+        return multiply
+    return lambda x, *others: multiply(dense_and_aligned(x), *others)
