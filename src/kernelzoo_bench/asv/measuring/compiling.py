@@ -59,7 +59,8 @@ def compile_missing(
             precompile_cases(jobs, new_runner, workers, report)
     for runner in later:
         with suppress(WorkerError):  # It shows when a case runs.
-            if not runner.worker.answer():  # It would count as someone else on the card.
+            # One that waits on the card would count as someone else there.
+            if not runner.worker.answer() and runner is not later[0]:
                 stop_all([runner.worker])
     with suppress(OSError):
         notes.write_text("\n".join(list(dict.fromkeys([*known, *new]))[-_MOST_NOTES:]))
