@@ -237,6 +237,16 @@ def test_an_acceptance_covers_the_commit_that_brings_it_and_no_later_one(tmp_pat
     assert Site(project.measure(range(11, 16), slower_from(0, 1.4)).root).verdict == "Regressed"
 
 
+def test_a_regression_can_be_accepted_after_it_was_measured(tmp_path):
+    project = made_up(tmp_path, 10).measure(range(10), slower_from(6))
+    assert Site(project.root).verdict == "Regressed"
+    config = tmp_path / "asv.conf.json"
+    accept = [{"cases": "Norm", "figure": "device_time", "up_to": "20%", "reason": "more exact"}]
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"check": {"accept": accept}}))
+    site = Site(project.root)
+    assert site.verdict == "Healthy" and "more exact" in site.text("changes.html")
+
+
 def test_results_of_dropped_commits_are_counted_and_kept(tmp_path):
     project = made_up(tmp_path, 12).measure(range(12), slower_from(8))
     git(project, "reset", "--hard", "main~4")

@@ -67,8 +67,8 @@ class Progress(logging.Handler):
             self._bar.close()
             self._bar = None
 
-    def doing(self, activity: str) -> None:
-        self._heartbeat.doing(activity)
+    def doing(self, activity: str, anew: bool = True) -> None:
+        self._heartbeat.doing(activity, anew)
         self._bar.set_postfix_str(plain(activity))
 
     def step(self) -> None:

@@ -28,9 +28,10 @@ class Heartbeat:
         """Call this when something was printed."""
         self._heard = time.monotonic()
 
-    def doing(self, activity: str) -> None:
+    def doing(self, activity: str, anew: bool = True) -> None:
+        """Unless `anew`, it is more of the same work, and the seconds go on counting."""
         if threading.current_thread() is not self._thread:
-            self._activity, self._since = activity, time.monotonic()
+            self._activity, self._since = activity, time.monotonic() if anew else self._since
 
     def _beat(self) -> None:
         while not self._done.wait(self._heard + self._quiet_seconds - time.monotonic()):

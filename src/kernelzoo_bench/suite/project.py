@@ -121,7 +121,9 @@ class Project:
     @property
     def waivers(self) -> Waivers:
         try:
-            return Waivers.from_settings(self.settings, self.repository, cache(self.accepted_at))
+            return Waivers.from_settings(
+                self.settings, self.repository, cache(self.accepted_at), self.policy.accept
+            )
         except ValueError as error:
             raise UserError(f"{self.config_file}: {error}") from None
 

@@ -19,10 +19,16 @@ class Waivers:
     """asv's `regressions_first_commits`: the commits up to each one, or None for all."""
     accepted_at: AcceptedAt = lambda commit: ()
     """What a commit's own config accepts."""
+    accepted_now: Sequence[Acceptance] = ()
+    """What the working tree's config accepts, perhaps only since the regression was measured."""
 
     @classmethod
     def from_settings(
-        cls, settings: Mapping[str, Any], repository: Repository, accepted_at: AcceptedAt
+        cls,
+        settings: Mapping[str, Any],
+        repository: Repository,
+        accepted_at: AcceptedAt,
+        accepted_now: Sequence[Acceptance] = (),
     ) -> Self:
         """Raises `ValueError`."""
         thresholds, first_commits = (
@@ -48,7 +54,7 @@ class Waivers:
                     f'"regressions_first_commits" names {revision!r}, which is not a commit'
                 )
             first_commits[pattern] = repository.ancestors(commit) if commit else None
-        return cls(thresholds, first_commits, accepted_at)
+        return cls(thresholds, first_commits, accepted_at, accepted_now)
 
     def ignoring(self, name: str, branch: str, commit: str, ratio: float | None) -> str | None:
         """Return the setting that ignores a step of the benchmark `name` at `commit`, if any."""
@@ -65,7 +71,7 @@ class Waivers:
         self, case: str, metric: str, ratio: float | None, good: str, bad: str
     ) -> str | None:
         """An acceptance that `good` has already was for an earlier change, as in a check."""
-        for entry in self.accepted_at(bad):
+        for entry in (*self.accepted_at(bad), *self.accepted_now):
             if entry.covers(case, metric, ratio) and entry not in self.accepted_at(good):
                 return entry.reason
         return None

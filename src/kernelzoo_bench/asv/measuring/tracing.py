@@ -47,7 +47,7 @@ def add_traces(
                 trace = Trace(case, "failed", trace.reason)
             journal.add_trace(trace)
             progress.step()
-            progress.doing(f"{len(waiting)} more to trace")
+            progress.doing(f"{len(waiting)} more to trace", anew=False)
             if trace.status == "failed" and trace.reason not in reasons:
                 reasons.add(trace.reason)
                 progress.say(f"Could not trace {case}: {trace.reason}", log.warning)
