@@ -155,7 +155,7 @@ def _op(view: View, op: Op) -> str:
     notes = [f"- `{m.case}`: {m.status}. {escape(m.reason)}" for m in every if m.status != "ok"]
     if not timed:
         return "\n".join(notes)
-    if earlier := dict.fromkeys(f"`{m.peer_turns.commit}`" for m in timed if m.peer_turns):
+    if earlier := dict.fromkeys(f"`{m.peers_from}`" for m in timed if m.peers_from):
         notes.append(f"† From {', '.join(earlier)}.")
     first = timed[0].case.params
     varying = [key for key in first if any(m.case.params.get(key) != first[key] for m in timed)]
@@ -176,7 +176,7 @@ def _columns(
 ) -> dict[str, Callable[[Measurement], str]]:
     def time_of(name: str, m: Measurement) -> str:
         own = derive.all_timings(m).get(name)
-        mark = "†" * (name not in m.timings)
+        mark = "†" * bool(m.peers_from and name not in m.timings)
         return significant(median(own.latency_seconds) * scale) + mark if own else ""
 
     def peaks(m: Measurement) -> str:

@@ -48,6 +48,16 @@ def test_a_kill_keeps_finished_cases_and_the_next_run_resumes(kernels, again):
     assert all(latency > 0 for latency in kernels.stored(commit, "Double.track_latency"))
 
 
+def test_a_run_that_was_killed_while_tracing_is_finished_by_the_next(kernels):
+    commit = kernels.commit(DOUBLE)
+    kernels.asv("run", "-b", "Double.track_latency")
+    journal = kernels.journal(commit)
+    journal.path.write_text("".join(journal.path.read_text().splitlines(keepends=True)[:-1]))
+    assert journal.read().pending
+    assert "Already measured" not in kernels.asv("run", "-b", "Double.track_latency")
+    assert not journal.read().pending and len(kernels.journal_entries(commit, "case")) == 3
+
+
 def test_two_runs_at_once_each_measure_their_own_commit(tmp_path):
     late_import = "import time\ndef track_cost():\n time.sleep(2)\n import toy\n return toy.COST"
     project = Project(tmp_path, late_import)

@@ -12,6 +12,7 @@ from kernelzoo_bench.asv.progress import Progress
 from kernelzoo_bench.measure import peer_choice
 from kernelzoo_bench.report import tables
 from kernelzoo_bench.schema import derive
+from kernelzoo_bench.schema.records import PeerTurns
 from kernelzoo_bench.store.journal import Journal
 
 from ..made_up import CONDITIONS, measured
@@ -24,7 +25,7 @@ def run(tmp_path, monkeypatch):
     """Return a commit's stored measurement, and whether the peers ran in each of its tries."""
     monkeypatch.delenv(peer_choice.VARIABLE, raising=False)
 
-    def run(commit, ours=10, lone=5, **conditions):
+    def run(commit, ours=10, lone=5, between_peers=None, **conditions):
         tries = []
 
         def measure(case, peers=True, **options):
@@ -33,6 +34,10 @@ def run(tmp_path, monkeypatch):
             timings = {
                 n: replace(t, lone_seconds=[lone * 1e-6] * 3) for n, t in own.timings.items()
             }
+            if peers and between_peers:
+                turns = measured(ours=between_peers, rival=15).timings
+                own = replace(own, peer_turns=PeerTurns("", turns, alone=timings["ours"]))
+                del timings["rival"]
             return replace(own, timings=timings, absent_peers={"other": "missing"} if peers else {})
 
         runner = SimpleNamespace(start=lambda: replace(RUN, **conditions), measure=measure)
@@ -66,6 +71,14 @@ def test_they_take_turns_again_when_ours_has_moved(run, moved):
     now, tries = run("second", **moved)
     assert (tries, now.peer_turns) == ([False, True], None)
     assert median(derive.speedup_vs_peer(now)) == pytest.approx(15 / moved.get("ours", 10))
+
+
+def test_ours_alone_is_held_against_ours_alone(run):
+    first, _ = run("apart", ours=20, between_peers=19)
+    assert (first.peers_from, tables.tables([first])[0].notes[:-1]) == ("", [])
+    now, tries = run("second", ours=20.1, between_peers=19)
+    assert (tries, now.peers_from) == ([False], "apart")
+    assert median(derive.speedup_vs_peer(now)) == pytest.approx(15 / 19)
 
 
 def test_small_moves_add_up(run):

@@ -1,6 +1,5 @@
 """Measuring one case, on a GPU where there is one."""
 
-from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -271,14 +270,6 @@ def test_the_effort_sets_the_rounds(monkeypatch):
     measurement = measure(Effort(rounds=5, warm_up_rounds=2), bytes_moved=1 << 30)
     assert [call.args[-1] for call in spy.call_args_list][-2:] == [2, 5]
     assert len(derive.latency(measurement)) == 5
-
-
-def test_a_slow_rival_makes_few_calls_for_its_host_cost():
-    calls = Counter()
-    runs = {name: lambda _, name=name: calls.update([name]) for name in ("ours", "slow", "fast")}
-    brief = {"slow": 0.05, "fast": 1e-5}
-    timers.host_times(runs, RotatingBuffers([None], 64), DEVICE, 1, brief)
-    assert calls == {"ours": 1 + 64, "slow": 1 + 2, "fast": 1 + 64}
 
 
 @pytest.mark.gpu

@@ -1,10 +1,14 @@
 """A card that cannot be used is never passed over for the CPU."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 
 from kernelzoo_bench.measure import host, process
 from kernelzoo_bench.schema.errors import UserError
+from kernelzoo_bench.schema.records import CardState
 
 from ..toys import Project
 
@@ -21,6 +25,18 @@ def unusable_card(monkeypatch):
 def test_it_stops_a_run_and_a_worker(unusable_card, start):
     with pytest.raises(UserError, match="The driver lists a GPU, but torch .* cannot use it"):
         start()
+
+
+@pytest.mark.parametrize(("loads", "expected"), [([7, 7, 0], 0), ([40] * 100, 40)])
+def test_the_load_of_our_own_last_workers_is_waited_out(monkeypatch, loads, expected):
+    card = mock.Mock(uuid="abc")
+    card.state.side_effect = [CardState(utilization_percent=load) for load in loads]
+    monkeypatch.setattr(process, "cards", lambda: [card])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    properties = SimpleNamespace(name="A GPU", uuid="abc")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: properties)
+    assert process.describe(None)[2].card.utilization_percent == expected
 
 
 @pytest.mark.parametrize("hidden", ["", "-1"])

@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 
 from ..case import Case, Unavailable
-from ..measure.harness import short
 from ..measure.memory import allocations
+from ..measure.rounds import short
 from ..measure.sampler import Sampler
 from ..measure.timers import synchronize
 from ..measure.triton_cache import share_triton_cache

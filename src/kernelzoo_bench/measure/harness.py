@@ -2,49 +2,33 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..case import Case, Draw, Function, Outputs, Repacked, Unavailable
+from ..case import Case, Draw, Function, Repacked, Unavailable
 from ..schema.effort import Effort
-from ..schema.records import EAGER, OURS, CaseId, Measurement, Timing
+from ..schema.records import EAGER, OURS, CaseId, Measurement, PeerTurns
 from ..workers.failures import summary
 from . import ceilings, peer_choice, timers
 from .accuracy import USUAL_SLACK, NoOracle, Oracle, WrongResult
 from .memory import peak_bytes
 from .rotating_buffers import RotatingBuffers, copies_for
+from .rounds import Implementation, time_in_turns
+from .sizes import SMALL_FLOPS, input_bytes, traffic
 
-_HOST_ROUNDS = _LONE_ROUNDS = 11
-# A wall time among device times is no control, and decides no verdict.
-_WAITING_ROUNDS = 7
 # Eager PyTorch can be 30 times slower than ours. Its replay is cut to this many of ours, which
 # leaves the card time to cool, or to these seconds, of which a graph's start is under 0.2%.
 _EAGER_REPLAYS, _EAGER_SECONDS = 4, 0.004
-# In a loop, a peer this many times slower than ours is far from being the fastest.
-_FAR_BEHIND = 2
-# About what an H200 does in 20 µs. Longer calls gain little from overlapping the kernel before.
-_SMALL_BYTES, _SMALL_FLOPS = 96 << 20, 2e10
 # A peer may round differently and still count. This only keeps out one that computes another thing.
 PEER_SLACK = 16
 # A loop holds no outputs, so it has room for more inputs. It needs them to outlast its own start.
 _LOOP_DEPTH = 12
 _SPARSE_DEPTH = 4
 _BEYOND_L2_BYTES = 256 << 20
-
-
-@dataclass(frozen=True)
-class _Implementation:
-    """An implementation that has given the right answer."""
-
-    run: Callable[..., Outputs]
-    graph: timers.Graph | None
-    error: float
-    peak_bytes: int
 
 
 def measure(
@@ -62,7 +46,6 @@ def measure(
     floor = ceilings.floor_seconds(case, device) if has_ceiling else None
     inputs = case.inputs(Draw(device))
     oracle = _oracle(case, inputs)
-    looping = case.loop and device.type == "cuda"
     buffers = buffers_for(case, inputs, device)
     admit = partial(_admit, case, oracle, buffers, device)
 
@@ -87,35 +70,33 @@ def measure(
                 function.packed(own)
         implementations[name] = admit(function, slack=PEER_SLACK, waits=name in case.waiting)
 
-    absent = admit_peers(case.peers, admit_peer, device, without, announce, case.tuning)
-
+    timed = partial(time_in_turns, case, inputs, buffers, device, effort)
+    # At the power limit ours differs by up to 3% with and without the peers. A history
+    # would show that as a step, so its own rounds never have them.
+    apart = effort.tracked and implementations[OURS].graph and case.flops > SMALL_FLOPS
     announce("the timers")
-    latency, host, steady = _time(implementations, buffers, device, effort, looping)
-    lone = {}
-    if implementations[OURS].graph and is_small(case, inputs):
-        runs = {name: e.run for name, e in implementations.items() if e.graph and name != EAGER}
-        lone = timers.LoneGraphs(runs, buffers).times(min(effort.rounds, _LONE_ROUNDS))
+    own, turns = timed(implementations) if apart else None, None
+    absent = admit_peers(case.peers, admit_peer, device, without, announce, case.tuning)
+    announce("the timers")
+    if not own:
+        own = timed(implementations)
+    elif implementations.keys() - own.timings.keys():
+        # An eager baseline that waits takes no turns.
+        rivals = {n: e for n, e in implementations.items() if n != EAGER or e.graph}
+        timings = {n: timing for n, timing in timed(rivals).timings.items() if n != EAGER}
+        turns = PeerTurns("", timings, alone=own.timings[OURS])
     return Measurement(
         case_id,
         "ok",
-        timings={
-            name: Timing(
-                short(latency[name]),
-                short(host.get(name, [])),
-                e.peak_bytes,
-                e.error,
-                looped=e.graph is None and implementations[OURS].graph is not None,
-                lone_seconds=short(lone.get(name, [])),
-            )
-            for name, e in implementations.items()
-        },
+        timings=own.timings,
+        peer_turns=turns,
         absent_peers=absent,
         bytes_moved=case.bytes_moved,
         flops=case.flops,
         floor_seconds=floor,
-        native_call_seconds=short(host.get(timers.NATIVE, [])),
-        steady=steady,
-        wall_clock=looping,
+        native_call_seconds=own.native_call_seconds,
+        steady=own.steady,
+        wall_clock=case.loop and device.type == "cuda",
         tokens=case.tokens,
         caveat=case.caveat,
     )
@@ -137,23 +118,9 @@ def _oracle(case: Case, inputs: Sequence[Any]) -> Oracle | NoOracle:
     )
 
 
-def _held_bytes(inputs: Sequence[Any]) -> int:
-    return sum(value.nbytes for value in inputs if isinstance(value, Tensor))
-
-
-def traffic(case: Case, inputs: Sequence[Any]) -> int:
-    """A case that does not say is taken to read each input once."""
-    return case.bytes_moved or _held_bytes(inputs)
-
-
-def is_small(case: Case, inputs: Sequence[Any]) -> bool:
-    """By its size and not by its time, so that every run of a case has the same metrics."""
-    return traffic(case, inputs) <= _SMALL_BYTES and case.flops <= _SMALL_FLOPS
-
-
 def buffers_for(case: Case, inputs: Sequence[Any], device: torch.device) -> RotatingBuffers:
     looping = case.loop and device.type == "cuda"
-    held, moved = _held_bytes(inputs), traffic(case, inputs)
+    held, moved = input_bytes(inputs), traffic(case, inputs)
     calls = copies_for(moved // (_LOOP_DEPTH if looping else 1), device)
     if held <= moved or case.overwrites:
         return RotatingBuffers(inputs, calls)
@@ -202,7 +169,7 @@ def _admit(
     slack: float = USUAL_SLACK,
     originals: Sequence[Any] = (),
     waits: bool = False,
-) -> _Implementation:
+) -> Implementation:
     """Judge `function` on its first call, on a later one, and as the graph will replay it."""
     run, inputs = case.runner(function), buffers.sets[0]
     for _ in range(2):
@@ -214,19 +181,19 @@ def _admit(
     buffers.restore()
     peak = peak_bytes(lambda: run(*inputs), device)
     if device.type != "cuda" or case.loop or waits:
-        return _Implementation(run, None, error, peak)
+        return Implementation(run, None, error, peak)
     graph = timers.Graph(run, buffers)
     for outputs in graph.replayed_outputs():
         try:
             oracle.judge(outputs, slack)
         except WrongResult as wrong:
             raise WrongResult(f"when replayed from a CUDA graph, {wrong}") from None
-    return _Implementation(run, graph, error, peak)
+    return Implementation(run, graph, error, peak)
 
 
 def _shortened(
-    eager: _Implementation, ours: _Implementation, buffers: RotatingBuffers
-) -> _Implementation:
+    eager: Implementation, ours: Implementation, buffers: RotatingBuffers
+) -> Implementation:
     """Return `eager` with fewer calls in its graph, if its replay would take most of each round."""
     if not (eager.graph and ours.graph):
         return eager
@@ -247,56 +214,3 @@ def _changed(originals: Sequence[Any], inputs: Sequence[Any]) -> Iterator[int]:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-
-
-def _time(
-    implementations: dict[str, _Implementation],
-    buffers: RotatingBuffers,
-    device: torch.device,
-    effort: Effort,
-    looping: bool,
-) -> tuple[timers.Samples, timers.Samples, bool]:
-    """Return the latencies, the host costs, and whether the warm-up reached a steady state."""
-    runs: dict[str, Callable[..., object]] = {name: e.run for name, e in implementations.items()}
-    graphs = {name: e.graph for name, e in implementations.items() if e.graph}
-    waiting = {name: runs.pop(name) for name in implementations if graphs and name not in graphs}
-    if graphs:
-        sample = partial(timers.device_times, graphs)
-    elif looping:
-        first = timers.loop_times(runs, buffers, device, 1, brief=runs)
-        behind = [name for name in runs if first[name][0] >= _FAR_BEHIND * first[OURS][0]]
-        sample = partial(timers.loop_times, runs, buffers, device, brief=[EAGER, *behind])
-    else:
-        sample = partial(timers.host_times, runs, buffers, device)
-    steady = effort.warm_up_rounds is not None or timers.warm_up(sample)
-    sample(effort.warm_up_rounds or 0)
-    latency = sample(effort.rounds)
-    if not graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
-        return latency, {}, steady
-    if waiting:  # Afterwards, since the GPU idles in their loops and its clocks would drift.
-        rounds = min(effort.rounds, _WAITING_ROUNDS)
-        latency |= timers.loop_times(waiting, buffers, device, rounds, brief=[EAGER])
-    others = {name: median(latency[name]) for name in runs if name != OURS}
-    return latency, _host_costs(runs, others, buffers, device, effort), steady
-
-
-def _host_costs(
-    runs: Mapping[str, Callable[..., object]],
-    brief: Mapping[str, float],
-    buffers: RotatingBuffers,
-    device: torch.device,
-    effort: Effort,
-) -> timers.Samples:
-    """The peers have rounds of their own, so that ours is timed alike with and without them."""
-    total, step = torch.ones(2, 4096, device=device)
-    tracked = {name: runs[name] for name in (OURS, EAGER) if name in runs}
-    peers = {name: run for name, run in runs.items() if name not in tracked}
-    tracked[timers.NATIVE] = lambda *inputs: total.add_(step)
-    rounds = min(effort.rounds, _HOST_ROUNDS)
-    host = timers.host_times(tracked, buffers, device, rounds, brief)
-    return host | timers.host_times(peers, buffers, device, rounds, brief) if peers else host
-
-
-def short(samples: list[float]) -> list[float]:
-    """Five digits are more than any timer here resolves, and keep the stored history small."""
-    return [float(f"{sample:.5g}") for sample in samples]

@@ -1,6 +1,7 @@
 """What every measuring process does at its start, and before and after each case."""
 
 import gc
+import time
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from ..schema.gpu import Gpu
 from ..schema.records import Conditions
+from ..schema.timing_warnings import other_users
 from ..store.packages import package_digest
 from . import host
 from .card import Card, cards
@@ -16,6 +18,7 @@ from .memory import held_bytes
 from .timers import steady_cpu
 
 _MOST_KEPT_BYTES = 1 << 30
+_LOAD_SECONDS = 1.5
 
 
 def start(package: str) -> tuple[torch.device, Card | None, Conditions]:
@@ -49,7 +52,12 @@ def describe(package: str | None) -> tuple[torch.device, Card | None, Conditions
     versions = conditions.versions | {"cuda": str(torch.version.cuda)}
     conditions = replace(conditions, device=properties.name, versions=versions)
     card, state = untouched.get(str(properties.uuid), (None, None))
-    if card:
+    if card and state:
+        # The driver averages the load over up to a second, which can hold our own last workers'.
+        deadline = time.monotonic() + _LOAD_SECONDS
+        while other_users(state) and not state.other_processes and time.monotonic() < deadline:
+            time.sleep(_LOAD_SECONDS / 10)
+            state = card.state(own_processes=int(holds_a_context()))
         conditions = replace(
             conditions,
             driver=card.driver,

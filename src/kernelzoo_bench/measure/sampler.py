@@ -13,8 +13,9 @@ from ..schema.pairs import Reading
 from ..schema.records import EAGER
 from ..workload import Workload
 from . import timers
-from .harness import buffers_for, is_small, traffic
+from .harness import buffers_for
 from .rotating_buffers import RotatingBuffers
+from .sizes import is_small, traffic
 
 _REPLAYS = 2
 # Keeps a replay of GEMMs to about 2 ms, where its bytes alone would allow 15.

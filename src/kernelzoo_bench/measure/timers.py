@@ -134,12 +134,14 @@ def host_times(
     device: torch.device,
     rounds: int,
     brief: Mapping[str, float] | None = None,
+    restoring: bool = True,
 ) -> Samples:
     """Time back-to-back calls from Python. On a GPU that is the cost of issuing them.
 
     Those in `brief`, which has their device times, make only as many calls as fill a short sample.
     """
     samples: Samples = {name: [] for name in runs}
+    restore = buffers.restore if restoring else lambda: None
     gc.disable()
     try:
         for name, run in in_turn(runs, rounds):
@@ -148,9 +150,9 @@ def host_times(
                 sets = sets[: max(_BRIEF_DEVICE_CALLS, int(_BRIEF_DEVICE_SECONDS / brief[name]))]
                 if samples[name]:
                     sets = sets[: max(_BRIEF_CALLS, math.ceil(_BRIEF_SECONDS / samples[name][0]))]
-            buffers.restore()
+            restore()
             run(*sets[0])  # The previous implementation has the processor's caches until now.
-            buffers.restore()
+            restore()
             synchronize(device)
             start = time.perf_counter()
             for inputs in sets:

@@ -22,8 +22,9 @@ from ..workers.failures import summary
 from ..workload import SetUp, Workload
 from . import ceilings
 from .accuracy import Oracle, WrongResult
-from .harness import PEER_SLACK, admit_peers, short
+from .harness import PEER_SLACK, admit_peers
 from .memory import held_bytes, peak_bytes
+from .rounds import short
 from .timers import Samples, in_turn, synchronize, waited_seconds
 
 # A turn starts from an empty memory cache, since near a full card one implementation's blocks

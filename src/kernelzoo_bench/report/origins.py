@@ -20,7 +20,7 @@ def copies(commit: str, journal: Contents, cases: Iterable[str]) -> Iterator[str
 
 def earlier_peers(measurements: Iterable[Measurement], at: str = "") -> Iterator[str]:
     """`at` is the commit of the measurements, where that needs saying."""
-    if turns := Counter(m.peer_turns.commit for m in measurements if m.peer_turns):
+    if turns := Counter(m.peers_from for m in measurements if m.peers_from):
         named = [origin for origin, _ in turns.most_common(_MOST_NAMED)]
         where = ", ".join(named) + " and others" * (len(turns) > _MOST_NAMED)
         which = counted(turns.total(), "case") + f" at {at[:8]}" * bool(at)

@@ -37,11 +37,11 @@ def describe(conditions: Conditions) -> str:
 def progress(measurement: Measurement) -> str:
     if measurement.status != "ok":
         return f"{measurement.status}: {measurement.reason}"
-    rival, earlier = derive.fastest_peer(measurement) or EAGER, measurement.peer_turns
+    rival, earlier = derive.fastest_peer(measurement) or EAGER, measurement.peers_from
     speedup = _text(derive.speedup(measurement, rival), "x")
     parts = [
         f"{_text(derive.latency(measurement), 'seconds')} µs",
-        speedup and f"{speedup} {rival}" + (f" at {earlier.commit}" if earlier else ""),
+        speedup and f"{speedup} {rival}" + (f" at {earlier}" if earlier else ""),
     ]
     if lone := _text(derive.lone_latency(measurement), "seconds"):
         parts.append(f"lone {lone} µs")
@@ -126,9 +126,9 @@ def _gaps(measurements: list[Measurement]) -> list[str]:
             cases[f"{m.status.capitalize()}: {m.reason}"].append(label)
         if m.caveat:
             cases[f"Caveat: {m.caveat}"].append(label)
-        if m.peer_turns:
+        if m.peers_from:
             earlier = ", ".join(peer for peer in derive.peers(m) if peer not in m.timings)
-            where = f"From turns with ours at {m.peer_turns.commit}, where ours was as fast"
+            where = f"From turns with ours at {m.peers_from}, where ours was as fast"
             cases[f"{where}: {earlier}"].append(label)
         if looped := [name for name, timing in derive.all_timings(m).items() if timing.looped]:
             cases[f"Timed in a loop, since they wait for the GPU: {', '.join(looped)}"].append(

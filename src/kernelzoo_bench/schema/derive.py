@@ -17,11 +17,13 @@ def is_sound(measurement: Measurement) -> bool:
     if EAGER in timings and timings[EAGER].host_seconds:
         hosts.append(timings[EAGER].host_seconds)
     counts = (measurement.bytes_moved, measurement.flops, measurement.tokens)
+    turns = measurement.peer_turns
     return (
         len({*map(len, hosts)}) == 1
         and _plausible(chain(*hosts, filter(None, [measurement.floor_seconds])), counts)
         and _sound_turns(timings)
-        and (not measurement.peer_turns or _sound_turns(measurement.peer_turns.timings))
+        and (not turns or _sound_turns(turns.timings))
+        and not (turns and turns.alone and not _sound_turns({OURS: turns.alone}))
     )
 
 

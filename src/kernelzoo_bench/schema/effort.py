@@ -10,7 +10,10 @@ class Effort:
     rounds: int = 21
     warm_up_rounds: int | None = None
     """None warms up until the times are steady."""
+    tracked: bool = False
+    """Whether it is for a history, where the peers run at only some commits and seconds count."""
 
 
 FULL = Effort()
+TRACKED = Effort(tracked=True)
 QUICK = Effort(rounds=3, warm_up_rounds=0)

@@ -45,10 +45,13 @@ class Timing:
 
 @dataclass(frozen=True)
 class PeerTurns:
-    """The turns that ours took with the peers at another commit."""
+    """Rounds that ours took with the peers, other than those that its own metrics are from."""
 
     commit: str
+    """Where they took place. Empty for the measurement's own commit."""
     timings: dict[str, Timing]
+    alone: Timing | None = None
+    """Ours without the peers at that commit, where it was timed both ways."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,12 @@ class Measurement:
     caveat: str = ""
     """Why its result was not held to the usual standard, if it was not."""
     peer_turns: PeerTurns | None = None
-    """In place of the peers, where ours is as fast as it was when they last ran."""
+    """The peers, where they are not in `timings`."""
+
+    @property
+    def peers_from(self) -> str:
+        """The commit at which the peers ran, if that is another."""
+        return self.peer_turns.commit if self.peer_turns else ""
 
     @property
     def lacks_its_op(self) -> bool:

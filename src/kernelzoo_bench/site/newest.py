@@ -21,9 +21,7 @@ def newest_measurements(track: Track, ops: Iterable[Op]) -> dict[str, Measuremen
         now, run = found[name], rivals[name]
         turns = derive.turns_with(earlier, derive.fastest_peer(earlier))
         timings = {n: timing for n, timing in turns.items() if n == OURS or n not in now.timings}
-        commit = run.journal.copied_from(name) or run.commit[:8]
-        if earlier.peer_turns:
-            commit = earlier.peer_turns.commit
+        commit = earlier.peers_from or run.journal.copied_from(name) or run.commit[:8]
         absent = {peer: why for peer, why in now.absent_peers.items() if peer not in timings}
         found[name] = replace(now, peer_turns=PeerTurns(commit, timings), absent_peers=absent)
     return found

@@ -208,8 +208,8 @@ def _card(result: Result, case: str) -> str | None:
     facts = [f"card {run.card_id}, driver {run.driver}"] if run and run.card_id else []
     if run and run.copied_from:
         facts.append(f"the figures of {run.copied_from}, which has the same package")
-    if measured and measured.peer_turns:
-        facts.append(f"peers from {measured.peer_turns.commit}")
+    if measured and measured.peers_from:
+        facts.append(f"peers from {measured.peers_from}")
     return ", ".join(facts) or None
 
 

@@ -14,6 +14,7 @@ import torch
 from ..case import Case, Draw, Unavailable
 from ..inspect.precompile import precompile
 from ..measure import harness, peer_choice, process, workloads
+from ..measure.rounds import short
 from ..measure.waiting import waited_samples
 from ..schema.effort import Effort
 from ..schema.errors import UserError
@@ -147,7 +148,7 @@ class CaseWorker:
             )
         if waited and result.status == "ok":
             report_progress(("time_call", False))
-            result = replace(result, waited_seconds=harness.short(waited_samples(case)))
+            result = replace(result, waited_seconds=short(waited_samples(case)))
         if self._card and result.status == "ok":
             result = replace(result, card=self._card.state(own_processes=1))
         return result

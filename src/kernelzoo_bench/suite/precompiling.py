@@ -48,7 +48,7 @@ def precompile_cases(
 ) -> None:
     """`new_runner` takes variables for its worker's environment."""
     waiting, retried = deque(_longest_first(jobs)), []
-    with running([new_runner(_VARIABLES).worker for _ in range(workers)], gently=True) as pool:
+    with running([new_runner(_VARIABLES).worker for _ in range(workers)]) as pool:
         for done in share_out(dict.fromkeys(pool, waiting)):
             if isinstance(done.answer, StartError):
                 return  # The worker that measures will say why.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Self
 
 VARIABLE = "KERNELZOO_PROVENANCE"
+_LIBRARY = re.compile(r"/.*\.so(\.[^/]*)?")
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,10 @@ class Provenance:
         files = [
             vars(module).get("__file__") for module in modules if isinstance(module, ModuleType)
         ]
-        strays = [
-            file for file in files if file and Path(file).is_absolute() and not self._holds(file)
+        strays = [file for file in files if file and file[0] == os.sep and not self._holds(file)]
+        strays += [
+            file for file in loaded_libraries() if file.rpartition(os.sep)[0] in self.foreign
         ]
-        strays += [str(file) for file in loaded_libraries() if str(file.parent) in self.foreign]
         if found := self._refused + strays:
             raise ImportError(self._complaint(found[0]))
 
@@ -82,16 +84,18 @@ def _lies_in(file: str, folder: str) -> bool:
     return Path(file).resolve().is_relative_to(folder)
 
 
-def loaded_libraries() -> list[Path]:
+def loaded_libraries() -> list[str]:
     """Extension modules, and whatever `torch.ops.load_library` or ctypes has opened."""
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    files = {line.split(maxsplit=5)[-1] for line in lines}
-    return sorted(
-        Path(file) for file in files if file.startswith("/") and ".so" in Path(file).suffixes
-    )
+    files = {line.split(maxsplit=5)[-1] for line in lines if ".so" in line}
+    return sorted(filter(_LIBRARY.fullmatch, files))
 
 
 def project_libraries(root: str | None) -> list[Path]:
     """Those that a commit's build holds, or that its package has compiled at import."""
-    folders = [Path(own).resolve() for own in (root, os.environ.get("TORCH_EXTENSIONS_DIR")) if own]
-    return [file for file in loaded_libraries() if any(map(file.is_relative_to, folders))]
+    folders = [
+        f"{Path(own).resolve()}{os.sep}"
+        for own in (root, os.environ.get("TORCH_EXTENSIONS_DIR"))
+        if own
+    ]
+    return [Path(file) for file in loaded_libraries() if file.startswith(tuple(folders))]

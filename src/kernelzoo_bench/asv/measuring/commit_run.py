@@ -53,7 +53,10 @@ class CommitRunner:
             if (kept := case_count(benchmarks)) < every:
                 log.info(f"{kept} of {every} cases are routine; `-b .` selects them all.")
         if self.only_missing:
-            benchmarks = narrowed(benchmarks, lambda cell: not _done(cell, results, known))
+            unfinished = journal.read().pending  # These may have their values, and no traces yet.
+            benchmarks = narrowed(
+                benchmarks, lambda c: str(c.case) in unfinished or not _done(c, results, known)
+            )
             if not benchmarks:
                 log.info(f"Already measured; `asv run {results.commit_hash[:8]}^!` does it again.")
                 return results

@@ -7,12 +7,13 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
-from statistics import median, quantiles
+from statistics import median
 
 from ...measure import peer_choice
 from ...schema import derive
 from ...schema.metrics import OTHER_TIMES, latency_metric
 from ...schema.records import EAGER, OURS, CaseId, Conditions, Measurement, PeerTurns
+from ...stats.spread import log_spread
 from ...store.journal import Journal
 
 # Each commit passes on the turns that it used, so the last few have all that are of use.
@@ -32,7 +33,8 @@ class EarlierPeers:
                 usable = _setting(run) == _setting(now) and derive.is_sound(own) and not busy
                 if usable and derive.peers(own):
                     timings = {n: timing for n, timing in own.timings.items() if n != EAGER}
-                    turns = own.peer_turns or PeerTurns(run.copied_from or other.commit, timings)
+                    turns = own.peer_turns or PeerTurns("", timings)
+                    turns = replace(turns, commit=turns.commit or run.copied_from or other.commit)
                     self._found[name].append(replace(own, peer_turns=turns))
 
     def has(self, case: CaseId) -> bool:
@@ -54,17 +56,12 @@ def _setting(run: Conditions) -> tuple[object, ...]:
 def _as_fast(now: Measurement, turns: PeerTurns) -> bool:
     """Whether each time that a speedup is of has stayed within the noise of one card."""
     metrics = [latency_metric(False, now.wall_clock), *(m for m in OTHER_TIMES if not m.host_clock)]
+    sides = turns.alone or turns.timings[OURS], now.timings[OURS]
     for metric in metrics:
-        old, new = (getattr(own.timings[OURS], str(metric.key)) for own in (turns, now))
+        old, new = (getattr(timing, str(metric.key)) for timing in sides)
         if old and new:
-            spread = metric.spread_weight * max(map(_spread, (old, new)))
+            spread = metric.spread_weight * max(map(log_spread, (old, new)))
             margin = math.hypot(math.log1p(metric.repeats_within[0]), spread)
             if abs(math.log(median(new) / median(old))) > margin:
                 return False
     return True
-
-
-def _spread(samples: list[float]) -> float:
-    """The logarithm of the upper quartile over the lower."""
-    lower, _, upper = quantiles(samples * 2, method="inclusive")  # It needs two samples.
-    return math.log(upper / lower)

@@ -8,7 +8,7 @@ from asv import util
 from asv.console import log
 
 from ...report import tables
-from ...schema.effort import FULL, QUICK
+from ...schema.effort import QUICK, TRACKED
 from ...schema.records import Conditions, Measurement
 from ...schema.timing_warnings import run_warnings
 from ...store.journal import Journal
@@ -47,7 +47,7 @@ def measure_cases(
                 runner.measure,
                 cell.case,
                 timeout_seconds=timeout or cell.timeout,
-                effort=QUICK if options.get("quick") else FULL,
+                effort=QUICK if options.get("quick") else TRACKED,
                 waited=str(cell.case) in waited,
             )
             measurement = measure(peers=not earlier.has(cell.case))

@@ -37,7 +37,7 @@ def add_traces(
     count = max(1, min(cores, len(waiting) // _CASES_PER_COMPILER))
     reasons: set[str] = set()
     workers = [new_runner().worker for _ in range(count)]
-    with progress.stage(title, len(waiting)), running(workers, gently=True) as pool:
+    with progress.stage(title, len(waiting)), running(workers) as pool:
         for done in share_out(dict.fromkeys(pool, waiting)):
             (case,), trace = done.job.arguments, done.answer
             if isinstance(trace, StartError):

@@ -84,7 +84,7 @@ class Trend:
         if self.definition.exact or not self.traits.get("kernel_case"):
             return False
         measured = result.journal.cases.get(self.key.case)
-        of_earlier_peers = self.derived and measured and measured.peer_turns
+        of_earlier_peers = self.derived and measured and measured.peers_from
         return bool(of_earlier_peers or result.journal.copied_from(self.key.case))
 
     def _without_false_zeros(self, values: dict[Result, float]) -> dict[Result, float]:
