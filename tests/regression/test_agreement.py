@@ -1,7 +1,6 @@
 """On generated histories, no command contradicts another about any two commits."""
 
 import itertools
-import json
 import random
 
 import pytest
@@ -13,7 +12,7 @@ from kernelzoo_bench.regression.triage.suspects import ends, open_suspects
 from kernelzoo_bench.site.verdicts import LETTERS
 
 from ..made_up import Simulated, report
-from ..site.sites import Site, made_up
+from ..site.sites import Site, made_up, read_data
 from .stored import comparer, history, outcomes
 
 COMMITS = 12
@@ -38,7 +37,7 @@ def generated(root, seed):
 
 def site_verdicts(site):
     (file,) = site.path.glob("data/*/*.js")
-    key, data, _ = json.loads(file.read_text().partition("(...")[2].removesuffix(");\n"))
+    key, data = read_data(file)
     (version,) = data["cases"][0]["figures"][0]["versions"]
     words = {letter: word for word, letter in LETTERS.items()}
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 
@@ -47,6 +48,15 @@ def test_three_percent_counts_on_one_card_and_five_on_two(tmp_path, factor, seco
 def test_a_factor_rules(tmp_path, factor, given, outcome):
     compare = comparer(two_runs(tmp_path, factor, card="second"))
     assert outcomes(compare(0, 1, factor=given)) == {outcome}
+
+
+def test_an_undecided_host_cost_does_not_hide_a_gain(tmp_path):
+    comparison = comparer(two_runs(tmp_path, 0.9))(0, 1)
+    rows = [
+        replace(row, outcome="undecided") if row.metric == "host_cost" else row
+        for row in comparison.rows
+    ]
+    assert replace(comparison, rows=rows).tally == {"faster": 2}
 
 
 def test_the_same_package_is_never_blamed(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 from kernelzoo_bench.store.journal import Journal
 
-from ..site.sites import Site, made_up, slower_from
+from ..site.sites import Site, made_up, read_data, slower_from
 from .stored import comparer, history, outcomes
 
 
@@ -47,7 +47,7 @@ def test_the_pages_judge_a_copy_and_name_its_origin(tmp_path):
     copy(project, 2, 3)
     site = Site(tmp_path)
     (script,) = site.path.glob("data/*/*.js")
-    _, data, _ = json.loads(script.read_text().partition("(...")[2].removesuffix(");\n"))
+    _, data = read_data(script)
     (version,) = data["cases"][0]["figures"][0]["versions"]
     assert [level[:2] for level in version["levels"]] == [[0, 1], [2, 3]]
     assert "merged" not in version

@@ -25,6 +25,21 @@ def slower_from(first, factor=1.14, until=10**9):
     return lambda number, case: factor if first <= number < until else 1
 
 
+def read_data(script):
+    """Return a data file's key and contents."""
+    key, (texts, keys, body), _ = json.loads(script.read_text().partition("(...")[2][:-3])
+
+    def unpack(value):
+        if isinstance(value, dict):
+            ((number, values),) = value.items()
+            return dict(zip(keys[int(number)], map(unpack, values), strict=True))
+        if isinstance(value, list):
+            return [*map(unpack, value)]
+        return texts[int(value)] if isinstance(value, str) else value
+
+    return key, unpack(body)
+
+
 class Site:
     def __init__(self, root, *arguments):
         self.path = root / "html"

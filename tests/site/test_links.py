@@ -95,7 +95,7 @@ def test_a_steps_link_opens_its_case_metric_and_commit(browser, published):
     assert query(browser)["case"] == "bench_norm.Norm(1)"
     for pattern in (
         r"Norm\(64\): device time",
-        f"at={published.commits[6]} $",
+        f"at={published.commits[6][:12]} $",
     ):  # The second is the grid's.
         browser.open(published.old_link("index.html", pattern))
         assert is_marked(browser, 6)
@@ -111,7 +111,7 @@ def test_a_feed_entry_opens_its_step(browser, published):
 
 
 def test_a_link_to_a_branch_outlives_its_merge(browser, published):
-    browser.open(published.old_link("index.html", f"compare.*head={published.commits[12]}"))
+    browser.open(published.old_link("index.html", f"compare.*head={published.commits[12][:12]}"))
     text = browser.shows("Change 12", "#comparison")
     assert "Change 11" in text and "branch or environment is gone" in browser.shows("")
 

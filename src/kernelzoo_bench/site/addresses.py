@@ -7,9 +7,12 @@ from . import names
 from .ops import Op
 from .views import View
 
+_COMMITS = ("base", "head", "at")
+
 
 def _link(page: str, **query: str | None) -> str:
-    return f"{page}?{urlencode({k: v for k, v in query.items() if v}, errors='replace')}"
+    given = {k: names.short_hashes(v) if k in _COMMITS else v for k, v in query.items() if v}
+    return f"{page}?{urlencode(given, errors='replace')}"
 
 
 def op_link(view: View, op: Op, **query: str | None) -> str:

@@ -17,3 +17,8 @@ def slug(name: str) -> str:
 
 def writable(text: str) -> str:
     return _UNWRITABLE.sub("\ufffd", text)
+
+
+def short_hashes(text: str) -> str:
+    """Twelve digits tell a commit from the others in the largest repositories."""
+    return re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28}\b", r"\1", text)

@@ -20,6 +20,7 @@ from ..store.digests import digest
 from ..store.results import Result, SeriesId
 from . import verdicts
 from .ops import METRIC_TITLES, Op, Row
+from .packing import packed
 from .views import View
 
 _SAMPLES = {m.benchmark: m.samples for m in (DEVICE_TIME, *OTHER_TIMES) if m.samples}
@@ -29,7 +30,7 @@ _DEFAULTS: list[tuple[str, Any]] = [("noise", None), ("steps", [])]
 def script(view: View, key: str, data: object) -> str:
     """Data name commits by number. The edition tells the numbering, as a cache may mix files."""
     edition = digest(*(result.path.name for result in view.track.results.results))[:8]
-    text = json.dumps([key, data, edition], separators=(",", ":"))
+    text = json.dumps([key, packed(data), edition], separators=(",", ":"))
     return f"// Generated from the stored results. Do not edit.\nkernelzooData(...{text});\n"
 
 
@@ -45,8 +46,8 @@ def commits(view: View) -> list[list[Any]]:
 class OpData:
     """A list of values follows the op's commits, with null for none and false for a failure.
 
-    Cases share their metrics' descriptions, and kernels their constants. A version leaves out an
-    empty `noise` or `steps`. `kernelzooData` in common.js puts all of that back.
+    Cases share their metrics' descriptions, and a version leaves out an empty `noise` or `steps`.
+    `kernelzooData` in common.js puts both back.
     """
 
     def __init__(self, view: View, kin: list[View]) -> None:
@@ -69,17 +70,12 @@ class OpData:
         kernels: dict[str, int] = {}
         metrics: dict[str, int] = {}
         cases = [self._case(op, row, results, kernels, metrics) for row in op.rows.values()]
-        constants: dict[tuple[str, str], int] = {}
-        compiled = [*map(json.loads, kernels)]
-        for own in (kernel for kernel in compiled if "tiles" in kernel):
-            own["tiles"] = [constants.setdefault(c, len(constants)) for c in own["tiles"].items()]
         return {
             "called": op.called,
             "commits": [self._index[result] for result in results],
             "cases": cases,
             "metrics": [*map(json.loads, metrics)],
-            "kernels": compiled,
-            "constants": [*constants],
+            "kernels": [*map(json.loads, kernels)],
             "bandwidth": max(map(_least_bandwidth, self._view.measurements.values()), default=0),
         }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ..regression.history.alarms import Incident
 from ..schema import derive
+from .names import short_hashes
 from .ops import Op, Row
 from .views import View
 
@@ -12,7 +13,7 @@ _MOST_COMMITS = 100
 
 def _joined(texts: Iterable[str]) -> str:
     """A filter looks for each of its words alone, so no word is needed twice."""
-    return " ".join(dict.fromkeys(word for text in texts for word in text.split()))
+    return short_hashes(" ".join(dict.fromkeys(word for text in texts for word in text.split())))
 
 
 def _of_row(view: View, op: Op, row: Row) -> Iterator[str]:

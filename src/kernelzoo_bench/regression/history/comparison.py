@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...schema.comparisons import Cause
-from ...schema.metrics import COMPILED_CODE, tracked_by
+from ...schema.metrics import COMPILED_CODE, HOST_COST, tracked_by
 from ...schema.records import Status
 from ...store.results import Result, Results, SeriesId
 from .. import causes, findings
@@ -57,7 +57,10 @@ class Row:
         return abs(math.log(self.ratio)) if self.ratio else math.inf
 
     @property
-    def rank(self) -> tuple[int, float]:
+    def rank(self) -> tuple[float, float]:
+        # The host's noise leaves many host costs undecided, which must not hide a case's gain.
+        if self.outcome == "undecided" and self.metric == HOST_COST.name:
+            return OUTCOMES.index("fixed") + 0.5, -self.size
         return OUTCOMES.index(self.outcome), -self.size
 
     @property
