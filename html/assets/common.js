@@ -95,7 +95,8 @@ function keepChoicesInLinks() {
 
 function passesFilter(text) {
   const words = form.elements.q.value.toLowerCase().split(/\s+/);
-  return words.every((word) => text.toLowerCase().includes(word));
+  // The pages hold only the start of a commit's hash, as in names.py.
+  return words.every((word) => [word, word.replace(/^([0-9a-f]{12})[0-9a-f]+$/, "$1")].some((own) => text.toLowerCase().includes(own)));
 }
 
 function applyFilters(alsoWanted = () => true) {
@@ -149,8 +150,21 @@ function forget(...keys) {
   attempt = `-${Date.now()}`;
 }
 
+// See packing.py.
+function unpacked(texts, keys, body) {
+  const unpack = (value) => {
+    if (typeof value === "string") return texts[value];
+    if (Array.isArray(value)) return value.map(unpack);
+    if (value === null || typeof value !== "object") return value;
+    const [[number, values]] = Object.entries(value);
+    return Object.fromEntries(keys[number].map((key, at) => [key, unpack(values[at])]));
+  };
+  return unpack(body);
+}
+
 // Each file under data/ calls this. An op's file leaves out what its cases would repeat.
-function kernelzooData(key, data, edition) {
+function kernelzooData(key, packed, edition) {
+  const data = unpacked(...packed);
   for (const figure of (data.cases ?? []).flatMap(({ figures }) => figures)) {
     Object.assign(figure, data.metrics[figure.metric]);
     figure.versions = figure.versions.map((version) => ({ noise: null, steps: [], ...version }));

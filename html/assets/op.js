@@ -108,6 +108,24 @@ function describePoint({ track, kase, metric, commits, runs, at }) {
   );
 }
 
+// Many cases share a kernel's constants, so the page takes them from the data when they are opened.
+async function showConstants(details) {
+  const group = details.closest("tbody[data-case]");
+  if (!group || details.children.length > 1) return;
+  const [, op] = await loadTrack(group.closest("[data-track]").dataset.track, [form.dataset.op]);
+  const [, newest] = op.cases.find(({ name }) => name === group.dataset.case).code.findLast(([, own]) => own?.length);
+  const compiled = newest.map(([number]) => op.kernels[number]).filter(({ digest }) => digest);
+  // The fields of a record, such as TILE.stages, share a line.
+  const lines = new Map();
+  for (const [name, value] of Object.entries(compiled[[...group.querySelectorAll("details")].indexOf(details)].tiles)) {
+    const [, record = "", field] = name.match(/^(?:(.*)\.)?(.*)$/s);
+    lines.set(record, [...(lines.get(record) ?? []), `${field} ${value}`]);
+  }
+  const texts = [...lines].map(([record, fields]) => (record && `${record}: `) + fields.join(", "));
+  details.replaceChildren(details.firstChild, ...texts.map((text) => element("div", {}, text)));
+}
+
+document.addEventListener("toggle", ({ target }) => showConstants(target), true);
 document.addEventListener("click", (event) => {
   const row = event.target.closest("tr[data-case] a")?.closest("tr");
   if (!row || event.ctrlKey || event.metaKey || event.shiftKey) return;
