@@ -21,9 +21,7 @@ def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None
     # Imports Triton, which most workers on a CPU do without.
     from .machine_code import disassembling
 
-    # What a tuning peer chose on a shared card would stay in its own cache.
-    skipped = {*left_out(case.peers), *(case.tuning if isinstance(case, Case) else ())}
-    loaders = [load for name, load in case.peers.items() if name not in skipped]
+    loaders = early_peers(case)
     if peers and not loaders:
         return
     _keep_no_tuning()
@@ -45,6 +43,13 @@ def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None
             raise
         except Exception:
             continue
+
+
+def early_peers(case: Case | Workload) -> list[Callable[[], Any]]:
+    """Return the loaders of the peers that may run while other workers share the card."""
+    # What a tuning peer chose there would stay in its own cache.
+    skipped = {*left_out(case.peers), *(case.tuning if isinstance(case, Case) else ())}
+    return [load for name, load in case.peers.items() if name not in skipped]
 
 
 def _call(case: Case, buffers: RotatingBuffers, function: Function) -> None:

@@ -74,8 +74,10 @@ def measure(
     # At the power limit ours differs by up to 3% with and without the peers. A history
     # would show that as a step, so its own rounds never have them.
     apart = effort.tracked and implementations[OURS].graph and case.flops > SMALL_FLOPS
-    announce("the timers")
-    own, turns = timed(implementations) if apart else None, None
+    own = turns = None
+    if apart:
+        announce("the timers")
+        own = timed(implementations)
     absent = admit_peers(case.peers, admit_peer, device, without, announce, case.tuning)
     announce("the timers")
     if not own:

@@ -72,7 +72,7 @@ def time_in_turns(
     if graphs:  # On a CPU, and in a loop, the host's time is part of the latency.
         # Those that wait come afterwards, since the GPU idles in their loops and its clocks drift.
         for name in [name for name in runs if name not in graphs]:
-            latency[name] = _waited(name, runs.pop(name), buffers, device, effort)
+            latency[name] = _looped(name, runs.pop(name), buffers, device, effort)
         host = _host_costs(runs, latency, bool(case.overwrites), buffers, device, effort)
         if is_small(case, inputs):
             contenders = {name: run for name, run in runs.items() if name != EAGER}
@@ -101,7 +101,7 @@ def latencies(sample: Callable[[int], Samples], rounds: int, may_stop: bool) -> 
     return {name: first[name] + own for name, own in sample(rounds - _SETTLED_ROUNDS).items()}
 
 
-def _waited(
+def _looped(
     name: str,
     run: Callable[..., object],
     buffers: RotatingBuffers,

@@ -50,7 +50,7 @@ def turns_with(measurement: Measurement, name: str | None) -> Mapping[str, Timin
 
 
 def all_timings(measurement: Measurement) -> dict[str, Timing]:
-    """Its own, and those of the peers that ran at another commit."""
+    """Its own, and those of the peers that had turns apart from them."""
     own = measurement.timings
     return own | {name: turns_with(measurement, name)[name] for name in peers(measurement)}
 

@@ -98,6 +98,11 @@ class Measurement:
         return self.peer_turns.commit if self.peer_turns else ""
 
     @property
+    def disturbed(self) -> bool:
+        """Whether another process was on the card."""
+        return bool(self.card and self.card.other_processes)
+
+    @property
     def lacks_its_op(self) -> bool:
         """Whether `require` skipped it. Other skips are the benchmark's or the machine's doing."""
         return self.status == "skipped" and bool(_MISSING_OP.fullmatch(self.reason))

@@ -88,7 +88,7 @@ class Measurer:
 
     def _disturbed(self, commit: str) -> list[str]:
         cases = (item for journal in self._journals(commit) for item in journal.cases.items())
-        return sorted({name for name, m in cases if m.card and m.card.other_processes})
+        return sorted({name for name, m in cases if m.disturbed})
 
     def _summary(self, commit: str, code: int) -> str:
         journals = self._journals(commit)

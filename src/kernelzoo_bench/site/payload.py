@@ -150,9 +150,8 @@ class OpData:
                 if result in number
             ],
         }
-        on_the_line = trend.points.keys() | trend.copies.keys()
-        if merged := [number[result] for result in trend.values if result not in on_the_line]:
-            version["merged"] = merged
+        if trend.merged:
+            version["merged"] = [number[result] for result in trend.merged]
         if not trend.derived:
             table = verdicts.own_verdicts(staircase, track, self._alarms.get(trend.key, []))
             version["verdicts"] = {self._view.id: table} | {

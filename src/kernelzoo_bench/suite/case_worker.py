@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..case import Case, Draw, Unavailable
-from ..inspect.precompile import precompile
+from ..inspect.precompile import early_peers, precompile
 from ..measure import harness, peer_choice, process, workloads
 from ..measure.rounds import short
 from ..measure.waiting import waited_samples
@@ -86,10 +86,9 @@ class CaseWorker:
         for case_id in cases:
             with suppress(Exception):  # It shows when the case runs.
                 case = declare(self._suites[case_id.suite], case_id)
-                tuning = case.tuning if isinstance(case, Case) else ()
-                for name in case.peers.keys() - {*tuning} if peers else ():
+                for load in early_peers(case) if peers else ():
                     with suppress(Exception):
-                        case.peers[name]()
+                        load()
         return not process.holds_a_context()
 
     def measure(self, case_id: CaseId, *options: Any) -> Measurement:

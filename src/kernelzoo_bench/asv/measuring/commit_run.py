@@ -18,7 +18,7 @@ from asv import runner, util
 from asv.console import log
 
 from ...schema.records import CaseId, Measurement, is_cpu
-from ...store.journal import Journal
+from ...store.journal import Contents, Journal
 from ...suite.handover import JOURNAL_VARIABLE
 from ...suite.runner import CaseRunner
 from ..environment import Layered
@@ -47,13 +47,16 @@ class CommitRunner:
     def __call__(self, benchmarks: Any, env: Any, results: Any, **options: Any) -> Any:
         result_file = results._filename or "no-commit.json"  # An existing environment has none.
         journal = Journal.beside(Path(self.conf.results_dir, result_file).resolve())
-        known = self._reusable(journal)
+        contents = journal.read()
+        if contents.unreadable_lines:
+            log.warning(f"Ignoring damaged lines {contents.unreadable_lines} of {journal.path}")
+        known = self._reusable(contents)
         if self.only_routine:
             every, benchmarks = case_count(benchmarks), routine_only(benchmarks)
             if (kept := case_count(benchmarks)) < every:
                 log.info(f"{kept} of {every} cases are routine; `-b .` selects them all.")
         if self.only_missing:
-            unfinished = journal.read().pending  # These may have their values, and no traces yet.
+            unfinished = contents.pending  # These may have their values, and no traces yet.
             benchmarks = narrowed(
                 benchmarks, lambda c: str(c.case) in unfinished or not _done(c, results, known)
             )
@@ -72,7 +75,7 @@ class CommitRunner:
         waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
         if missing:
             self._save(results)
-        if self.copying and isinstance(env, Layered) and _is_plain(options):
+        if missing and self.copying and isinstance(env, Layered) and _is_plain(options):
             copied = self._copy(missing, waited, env, results, journal)
             known, missing = known | copied, {n: c for n, c in missing.items() if n not in copied}
 
@@ -119,10 +122,7 @@ class CommitRunner:
             self.progress.copied(results.commit_hash, origin, count)
         return {str(measurement.case): measurement for _, measurement in copied}
 
-    def _reusable(self, journal: Journal) -> dict[str, Measurement]:
-        contents = journal.read()
-        if contents.unreadable_lines:
-            log.warning(f"Ignoring damaged lines {contents.unreadable_lines} of {journal.path}")
+    def _reusable(self, contents: Contents) -> dict[str, Measurement]:
         return {
             name: measurement
             for name, measurement in contents.cases.items()

@@ -43,7 +43,7 @@ def compile_missing(
         if ours not in seen:
             jobs += precompile_jobs(case, seconds, peers not in seen)
             new += [peers, ours]
-    with_peers = any(job.arguments[1] for job in jobs) and peer_choice.choice() != "none"
+    with_peers = any(job.arguments[1] for job in jobs)
     firsts = list({case.suite: case for case, _ in cases}.values())
     longest = max(seconds for _, seconds in cases)
     for runner in later:

@@ -29,8 +29,9 @@ class EarlierPeers:
             contents = other.read()
             for name, run in contents.measured_under.items():
                 own = contents.cases[name]
-                busy = own.card and own.card.other_processes
-                usable = _setting(run) == _setting(now) and derive.is_sound(own) and not busy
+                usable = (
+                    _setting(run) == _setting(now) and derive.is_sound(own) and not own.disturbed
+                )
                 if usable and derive.peers(own):
                     timings = {n: timing for n, timing in own.timings.items() if n != EAGER}
                     turns = own.peer_turns or PeerTurns("", timings)

@@ -66,9 +66,9 @@ def _will_do(measurement: Measurement, run: Conditions, waited: bool) -> bool:
         return os.environ.get(REQUEST_VARIABLE) != "1"
     if measurement.status != "ok":  # A GPU may also have been short of memory that day.
         return measurement.lacks_its_op or (measurement.status == "skipped" and is_cpu(run.device))
-    disturbed = measurement.card and measurement.card.other_processes
     return (
         derive.is_sound(measurement)
-        and not (disturbed or (waited and not measurement.waited_seconds))
+        and not measurement.disturbed
+        and not (waited and not measurement.waited_seconds)
         and not any(map(peer_choice.would_now_run, measurement.absent_peers.values()))
     )

@@ -134,10 +134,10 @@ def _best_since(staircase: Staircase, number: int) -> float:
 def _merged_steps(staircase: Staircase, branch: Branch) -> Iterator[Change]:
     """Each commit of a merged branch is held against the nearest measured one that it builds on."""
     trend = staircase.trend
-    if len(trend.values) == len(trend.points) + len(trend.copies):
+    if not trend.merged:
         return
     measured = {result.commit: result for result in trend.values}
-    for result in trend.values.keys() - trend.points.keys() - trend.copies.keys():
+    for result in trend.merged:
         parent = branch.parents.get(result.commit)
         while parent and parent not in measured:
             parent = branch.parents.get(parent)

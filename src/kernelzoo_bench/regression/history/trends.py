@@ -68,13 +68,16 @@ class Trend:
         """The values along the line, in which steps are looked for."""
         self.copies: dict[Result, Result] = {}
         """What only repeats the point before it, with that point. It says nothing of the noise."""
+        self.merged: list[Result] = []
+        """Those that are off the line."""
         for result, value in self.values.items():
-            if result.commit in line:
-                last = next(reversed(self.points), None)
-                if last and value == self.points[last] and self._is_copied(result):
-                    self.copies[result] = last
-                else:
-                    self.points[result] = value
+            last = next(reversed(self.points), None)
+            if result.commit not in line:
+                self.merged.append(result)
+            elif last and value == self.points[last] and self._is_copied(result):
+                self.copies[result] = last
+            else:
+                self.points[result] = value
         # Logarithms need positive values, and a count that stays at zero is not a timing anyway.
         self.exact = self.definition.exact or min(self.values.values(), default=1) <= 0
         # What is known of the metric or the card can stand in for a series' own noise.
