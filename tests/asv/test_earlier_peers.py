@@ -40,7 +40,12 @@ def run(tmp_path, monkeypatch):
                 del timings["rival"]
             return replace(own, timings=timings, absent_peers={"other": "missing"} if peers else {})
 
-        runner = SimpleNamespace(start=lambda: replace(RUN, **conditions), measure=measure)
+        def tune(case, **options):
+            tries.append("tuned")
+
+        runner = SimpleNamespace(
+            start=lambda: replace(RUN, **conditions), measure=measure, tune=tune
+        )
         results = SimpleNamespace(commit_hash=commit, params={"device": RUN.device})
         journal = Journal(tmp_path / f"{commit}-env.runs.jsonl")
         cell = Cell({"timeout": 1}, 0, measured().case)
@@ -98,6 +103,6 @@ def test_another_card_or_other_code_gets_its_own_turns(run, change):
     assert run("second", **{change: "new"})[1] == [True]
 
 
-def test_asking_for_all_peers_runs_them(run, monkeypatch):
+def test_asking_for_all_peers_tunes_and_runs_them(run, monkeypatch):
     monkeypatch.setenv(peer_choice.VARIABLE, "all")
-    assert run("second")[1] == [True]
+    assert run("second")[1] == ["tuned", True]

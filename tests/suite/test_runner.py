@@ -33,10 +33,10 @@ TROUBLE = """
         def case(self, ours, peer):
             return Case(
                 inputs=lambda draw: [draw.normal(8, dtype=torch.float32)],
-                ours=OPS[ours],
+                ours=OPS[ours.split()[0]],
                 reference=lambda x: x * 2,
                 peers={"rival": lambda: OPS[peer]},
-                tuning=("rival",) if peer in ("tunes", "crash") and ours == "notes" else (),
+                tuning=("rival",) if peer in ("tunes", "crash") and "notes" in ours else (),
                 bytes_moved=1 << 24,
                 flops={"float": 2.5e3, "text": "8"}.get(peer, 0),
             )
@@ -80,6 +80,18 @@ def test_a_peer_tunes_in_a_process_that_times_nothing(runner, tmp_path):
         assert "Segmentation fault" in measure(asked, "notes", "crash").absent_peers["rival"]
     ours, peer = ((tmp_path / f"__init__.py.{n}").read_text().split() for n in ("ours", "peer"))
     assert peer[0] not in ours
+
+
+def test_cases_that_are_tuned_first_share_one_worker_for_that_and_one_for_timing(runner, tmp_path):
+    cases = [CaseId("Trouble", {"ours": n, "peer": "tunes"}, "1") for n in ("notes", "notes too")]
+    with CaseRunner(tmp_path, environ=os.environ | {"KERNELZOO_PEERS": "all"}) as asked:
+        for case in cases:
+            asked.tune(case, timeout_seconds=120)
+        tuners = (tmp_path / "__init__.py.peer").read_text().split()
+        for case in cases:
+            assert asked.measure(case, timeout_seconds=120, effort=QUICK).status == "ok"
+    (timer,) = set((tmp_path / "__init__.py.ours").read_text().split())
+    assert tuners[0] == tuners[1] != timer
 
 
 def test_a_count_may_be_any_number(runner):

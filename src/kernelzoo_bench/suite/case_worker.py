@@ -27,7 +27,7 @@ from ..workers.failures import summary
 from . import hub
 from .discovery import declare, load_suites, runnable_case
 from .provenance import Provenance, project_libraries
-from .runner import ONLY_TUNED, Record
+from .runner import TUNED, Record
 
 if TYPE_CHECKING:
     from ..inspect.tracer import Compiler, Tracer
@@ -94,6 +94,12 @@ class CaseWorker:
     def measure(self, case_id: CaseId, *options: Any) -> Measurement:
         return self._guarded(Measurement, self._measure, case_id, *options)
 
+    def tune(self, case_id: CaseId, *options: Any) -> Measurement:
+        """If the result's reason is `TUNED`, this worker must not measure."""
+        if peer_choice.choice() != "all":
+            return Measurement(case_id, "skipped")
+        return self._guarded(Measurement, self._tune, case_id, *options)
+
     def trace(self, case_id: CaseId) -> Trace:
         return self._guarded(Trace, self._trace, case_id)
 
@@ -118,12 +124,11 @@ class CaseWorker:
     def _measure(
         self,
         case_id: CaseId,
+        without: dict[str, str],
         effort: Effort,
         any_size: bool,
-        without: dict[str, str],
         hub_peers: list[str],
         waited: bool,
-        tuned: bool,
         peers: bool,
     ) -> Measurement:
         try:
@@ -131,8 +136,6 @@ class CaseWorker:
         except Unavailable as error:
             return Measurement(case_id, "skipped", str(error))
         case = case if peers else replace(case, peers={})
-        if isinstance(case, Case) and not tuned and self._tune(case, without):
-            return Measurement(case_id, "skipped", ONLY_TUNED)
         measure: Callable[..., Measurement] = workloads.measure
         if isinstance(case, Case):
             case, measure = hub.with_hub_peers(case, hub_peers), harness.measure
@@ -152,21 +155,19 @@ class CaseWorker:
             result = replace(result, card=self._card.state(own_processes=1))
         return result
 
-    def _tune(self, case: Case, without: dict[str, str]) -> bool:
-        """Let the peers that tune fill their caches on disk. Return whether there were any.
-
-        The process is then of no use for timing: after Quack's tuner, small kernels in a graph
-        take up to half as long again.
-        """
-        absent = {*without, *peer_choice.left_out(case.peers, case.tuning)}
-        tuning = [name for name in case.peers if name in case.tuning and name not in absent]
-        for name in tuning:
-            report_progress((name, True))
-            with suppress(Exception):  # It shows when the peer is measured.
-                peer = case.peers[name]()
-                self.usable = False
-                case.runner(peer)(*case.inputs(Draw(self._device)))
-        return not self.usable
+    def _tune(self, case_id: CaseId, without: dict[str, str], any_size: bool) -> Measurement:
+        try:
+            case = runnable_case(self._suites[case_id.suite], case_id, self._device, any_size)
+        except Unavailable:
+            return Measurement(case_id, "skipped")
+        tuned = False
+        if isinstance(case, Case):
+            for name in [n for n in case.peers if n in case.tuning and n not in without]:
+                report_progress((name, True))
+                with suppress(Exception):  # It shows when the peer is measured.
+                    peer, tuned = case.peers[name](), True
+                    case.runner(peer)(*case.inputs(Draw(self._device)))
+        return Measurement(case_id, "skipped", TUNED if tuned else "")
 
     def _trace(self, case_id: CaseId) -> Trace:
         return _tracer(self._device).trace(

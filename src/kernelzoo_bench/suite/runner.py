@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..workers.launchers import new_python
 from ..workers.worker import Job, StartError, Worker, WorkerError, stop_all
 
 Record = TypeVar("Record", Measurement, Trace)
-ONLY_TUNED = "its peers have been tuned, and a new worker is to measure it"
+TUNED = "its peers have tuned in this worker"
 
 
 class CaseRunner:
@@ -35,6 +36,9 @@ class CaseRunner:
         self.worker = Worker(launcher, role, benchmark_dir.resolve(), package, build, deferred)
         self.output = ""
         """What the worker printed during the last case."""
+        self._tuned: set[str] = set()
+        self._has_tuned = False
+        self._fallen_peers: dict[str, dict[str, str]] = defaultdict(dict)
 
     def __enter__(self) -> Self:
         return self
@@ -57,25 +61,45 @@ class CaseRunner:
         waited: bool = False,
         peers: bool = True,
     ) -> Measurement:
-        """Measure `case`. A peer that brings the worker down is left out of a second try."""
-        without: dict[str, str] = {}
-        tuned = False
-        while True:
-            arguments = (case, effort, any_size, without, list(hub_peers), waited, tuned, peers)
-            measurement = self._run(Job("measure", arguments, timeout_seconds), Measurement)
-            if measurement == Measurement(case, "skipped", ONLY_TUNED):
-                tuned = True
-                continue
-            if measurement.status != "failed":
-                return measurement
-            stage, is_peer = self.worker.progress or ("the case's declaration", False)
-            if not is_peer:
-                return replace(measurement, reason=f"{measurement.reason} (in {stage})")
-            without[stage] = measurement.reason
+        if peers:
+            self.tune(case, timeout_seconds=timeout_seconds, any_size=any_size)
+        if self._has_tuned:
+            stop_all([self.worker])
+            self._has_tuned = False
+        options = (effort, any_size, list(hub_peers), waited, peers)
+        return self._run_with_peers("measure", case, options, timeout_seconds)
+
+    def tune(self, case: CaseId, *, timeout_seconds: float, any_size: bool = False) -> None:
+        """Let the peers that tune fill their caches on disk, if they are asked for.
+
+        The worker is then of no use for timing: after Quack's tuner, small kernels in a graph
+        take up to half as long again. `measure` replaces it, so tuning every case before the
+        first is measured saves a start for each.
+        """
+        if str(case) not in self._tuned:
+            self._tuned.add(str(case))
+            outcome = self._run_with_peers("tune", case, (any_size,), timeout_seconds)
+            self._has_tuned |= outcome.reason == TUNED
 
     def trace(self, case: CaseId, *, timeout_seconds: float) -> Trace:
         """Find what `case` runs. A runner that traces must not measure, before or after."""
         return self._run(Job("trace", (case,), timeout_seconds), Trace)
+
+    def _run_with_peers(
+        self, method: str, case: CaseId, options: tuple[object, ...], timeout_seconds: float
+    ) -> Measurement:
+        """A peer that brings the worker down is left out of the case from then on."""
+        without = self._fallen_peers[str(case)]
+        while True:
+            outcome = self._run(
+                Job(method, (case, without, *options), timeout_seconds), Measurement
+            )
+            if outcome.status != "failed":
+                return outcome
+            stage, is_peer = self.worker.progress or ("the case's declaration", False)
+            if not is_peer:
+                return replace(outcome, reason=f"{outcome.reason} (in {stage})")
+            without[stage] = outcome.reason
 
     def _run(self, job: Job, kind: type[Record]) -> Record:
         try:

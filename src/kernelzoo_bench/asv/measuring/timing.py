@@ -7,6 +7,7 @@ from typing import Any
 from asv import util
 from asv.console import log
 
+from ...measure import peer_choice
 from ...report import tables
 from ...schema.effort import QUICK, TRACKED
 from ...schema.records import Conditions, Measurement
@@ -38,6 +39,13 @@ def measure_cases(
     early_warnings = run_warnings(conditions, [])
     for warning in early_warnings:
         log.warning(warning)
+    if peer_choice.choice() == "all":
+        with progress.stage("Tuning the peers of", len(cells)):
+            for cell in cells:
+                assert cell.case
+                progress.doing(f"tuning the peers of {cell.case}")
+                runner.tune(cell.case, timeout_seconds=timeout or cell.timeout)
+                progress.step()
     earlier, measured = EarlierPeers(journal, conditions), {}
     with progress.stage("Measuring", len(cells)):
         for number, cell in enumerate(cells, 1):
