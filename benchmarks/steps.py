@@ -33,6 +33,8 @@ def step(
     if batch < 1 or sequence < 2:
         raise ValueError(f"batch is {batch} and sequence {sequence}; expected at least 1 and 2")
     config = fine_tuning.configure(model, layers)
+    kinds = getattr(config, "layer_types", None) or [None]
+    small = fine_tuning.configure(model, 1 + max(map(kinds.index, kinds)))  # One of each kind.
     top_k = getattr(config, "num_experts_per_tok", 0)
     ours = _implementation(kernels, has_experts=top_k > 0)
     outline = fine_tuning.from_config(config, torch.device("meta"))
@@ -53,6 +55,7 @@ def step(
     }
     return Workload(
         build=partial(fine_tuning.Job, model, config, batch, sequence, lora),
+        build_small=partial(fine_tuning.Job, model, small, batch, sequence, lora),
         ours=ours,
         reference=Implementation(),
         peers=rivals if "all" in kernels.split("+") else {},

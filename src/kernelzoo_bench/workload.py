@@ -19,6 +19,8 @@ class Workload:
 
     build: Callable[[Draw], Any]
     """Makes the state."""
+    build_small: Callable[[Draw], Any] | None = None
+    """Makes a smaller one that runs the same kernels, so that many can precompile on one card."""
     ours: SetUp
     reference: SetUp
     peers: Mapping[str, Callable[[], SetUp]] = field(default_factory=dict)

@@ -44,7 +44,7 @@ REVIEWED = {
     "benchmarks/references/rotary.py": "d4b60947",
     "benchmarks/references/scaled_mm.py": "c63db214",
     "benchmarks/scaled_mm_peers.py": "ea130636",
-    "benchmarks/steps.py": "219bc369",
+    "benchmarks/steps.py": "335e94c7",
     "src/kernelzoo_bench/case.py": "9d4f90f6",
     "src/kernelzoo_bench/measure/accuracy.py": "675fc5f7",
     "src/kernelzoo_bench/measure/ceilings.py": "12872c92",
@@ -59,7 +59,7 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/waiting.py": "50bb3944",
     "src/kernelzoo_bench/measure/workloads.py": "b907c4ba",
     "src/kernelzoo_bench/schema/effort.py": "6640b7e0",
-    "src/kernelzoo_bench/workload.py": "c87745ea",
+    "src/kernelzoo_bench/workload.py": "04d1f4c9",
 }
 NO_TIMERS = ("__init__", "card", "host", "peer_choice", "triton_cache")
 """Every other file of `measure/` counts, so that a new timer cannot be missed."""

@@ -16,6 +16,7 @@ from benchmarks.fine_tuning import Lora
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.case import Draw
 from kernelzoo_bench.cli.main import main
+from kernelzoo_bench.inspect.precompile import precompile
 from kernelzoo_bench.measure import workloads
 from kernelzoo_bench.measure.waiting import WaitedCall
 from kernelzoo_bench.report import tables
@@ -175,6 +176,22 @@ def test_a_broken_optimizer_or_kernel_makes_the_step_wrong(tiny_llama, monkeypat
 )
 def test_the_gemma_models_have_the_published_number_of_weights(model, weights):
     assert Gemma3Step().case(model, 1, 512, "all").memory_bytes == 8 * weights
+
+
+@pytest.mark.parametrize(("model", "layers"), [("gemma-3-4b", 6), ("llama-3.1-8b", 1)])
+def test_the_small_model_ends_with_the_last_new_kind_of_layer(model, layers):
+    assert Gemma3Step().case(model, 1, 512, "all").build_small.args[1].num_hidden_layers == layers
+
+
+def test_a_workload_is_precompiled_on_its_small_state_and_only_if_it_will_run(monkeypatch):
+    monkeypatch.setattr("kernelzoo_bench.inspect.precompile._keep_no_tuning", lambda: None)
+    monkeypatch.delenv("KERNELZOO_LARGE", raising=False)
+    log = []
+    ours = partial(multiplying, 2, log=log)
+    large = replace(DOUBLE, ours=ours, build=None, build_small=DOUBLE.build, memory_bytes=1 << 42)
+    for workload in (large, replace(large, on_request=True)):
+        precompile(workload, DEVICE, peers=False)
+    assert log == [2]
 
 
 def test_the_default_model_is_llama_8b():

@@ -1,6 +1,7 @@
 """Call a case's implementations once, so that their compilers fill the caches on disk."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -26,6 +27,8 @@ def precompile(case: Case | Workload, device: torch.device, peers: bool) -> None
         return
     _keep_no_tuning()
     call: Callable[[Any], None]
+    if isinstance(case, Workload) and case.build_small:
+        case = replace(case, build=case.build_small, memory_bytes=0)
     if isinstance(case, Case):
         call = partial(_call, case, RotatingBuffers(case.inputs(Draw(device)), 1))
     elif why_not(case, device):
