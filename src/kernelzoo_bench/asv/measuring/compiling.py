@@ -18,7 +18,7 @@ from .cells import Cell
 
 _NOTES = "compiled.txt"
 _MOST_NOTES = 20_000
-_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", peer_choice.VARIABLE)
+_CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
 def compile_missing(
@@ -70,7 +70,9 @@ def _setting(environment: str) -> tuple[object, ...]:
     """Inductor's cache is in /tmp, and may not outlast a restart."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     variables = [os.environ.get(name) for name in _CACHE_VARIABLES]
-    return environment, host.library_versions(), variables, boot.is_file() and boot.read_text()
+    with_peers = peer_choice.choice() != "none"  # Those that tune are never precompiled.
+    machine = host.library_versions(), boot.is_file() and boot.read_text()
+    return environment, machine, variables, with_peers
 
 
 def _note(*facts: object) -> str:
