@@ -10,6 +10,7 @@ from kernelzoo_bench.schema.effort import QUICK
 from kernelzoo_bench.schema.records import CaseId
 from kernelzoo_bench.schema.timing_warnings import run_warnings
 from kernelzoo_bench.suite.precompiling import precompile_cases, precompile_jobs
+from kernelzoo_bench.suite.provenance import Provenance
 from kernelzoo_bench.suite.runner import CaseRunner
 from kernelzoo_bench.workers.worker import Job, WorkerError
 
@@ -135,6 +136,20 @@ def test_precompiling_calls_each_case_and_outlives_those_that_fail(runner, tmp_p
     crashed, fine = (outcomes[str(case)[:-1]] for case in cases)
     assert crashed.startswith("not compiled") and "Segmentation fault" in crashed
     assert fine.startswith("compiled")
+
+
+def test_what_a_peer_adds_to_the_path_is_no_change_of_libraries(tmp_path):
+    bundled = tmp_path / "bundled"
+    (bundled / "helper-1.0.dist-info").mkdir(parents=True)
+    loader = f"lambda: __import__('sys').path.append({str(bundled)!r})"
+    (tmp_path / "__init__.py").write_text(dedent(TROUBLE).replace("lambda: OPS[peer]", loader))
+    environ = os.environ | Provenance(str(tmp_path), [], [], built=False).variables
+    case, digests = CaseId("Trouble", {"ours": "fine", "peer": "fine"}, "1"), []
+    for peers in (False, True):
+        with CaseRunner(tmp_path, environ=environ, deferred=True) as runner:
+            runner.worker.call(Job("prepare", ([case], peers)))
+            digests.append(runner.start().libraries_digest)
+    assert digests[0] == digests[1] is not None
 
 
 def test_a_prepared_worker_has_not_started_and_can_leave_the_peers_out(tmp_path):

@@ -51,6 +51,8 @@ class CaseWorker:
         except Unavailable as error:
             raise UserError(str(error)) from None
         self._benchmark_dir, self._package, self._built = benchmark_dir, package, built
+        # Now, since a peer's import may add to the path: setuptools adds what it bundles.
+        self._libraries = libraries_digest(self._provenance.names) if self._provenance else None
         self._conditions: Conditions | None = None
         self.usable = True
         if not deferred:
@@ -69,7 +71,7 @@ class CaseWorker:
                 conditions,
                 package_digest=installation_digest(Path(self._provenance.root)),
                 benchmarks_digest=benchmarks_digest(self._benchmark_dir),
-                libraries_digest=libraries_digest(without=self._provenance.names),
+                libraries_digest=self._libraries,
             )
         gc.freeze()  # The collections after each case and at exit need not visit what is imported.
         return conditions
