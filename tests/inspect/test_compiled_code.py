@@ -1,11 +1,14 @@
 """With no GPU, anyone's Triton kernels are compiled for sm_90, and harm to them is seen."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 
 import pytest
+
+from kernelzoo_bench.measure import triton_cache
 
 from ..toys import Project
 
@@ -124,3 +127,14 @@ def test_inductor_and_the_kernels_share_one_triton_cache(tmp_path):
     environ["TRITON_HOME"] = str(tmp_path)
     folder = subprocess.check_output([sys.executable, "-c", script], env=environ, text=True)
     assert folder.strip() == str(tmp_path / ".triton" / "cache")
+
+
+@pytest.mark.parametrize("chosen", [None, "/my/ptxas"])
+def test_each_case_starts_with_the_ptxas_that_the_process_started_with(monkeypatch, chosen):
+    monkeypatch.setattr(triton_cache, "_CHOSEN_PTXAS", chosen)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", chosen or "/torch/bin/ptxas")
+    switch = importlib.import_module("torch._inductor.runtime.compile_tasks")._set_triton_ptxas_path
+    switch()
+    triton_cache.restore_ptxas()
+    assert os.environ.get("TRITON_PTXAS_PATH") == chosen
+    assert switch.cache_info().currsize == bool(chosen)  # Inductor can switch again.

@@ -50,7 +50,7 @@ REVIEWED = {
     "src/kernelzoo_bench/measure/ceilings.py": "12872c92",
     "src/kernelzoo_bench/measure/harness.py": "a59ba0a0",
     "src/kernelzoo_bench/measure/memory.py": "10294f5d",
-    "src/kernelzoo_bench/measure/process.py": "3cb33267",
+    "src/kernelzoo_bench/measure/process.py": "d1f50257",
     "src/kernelzoo_bench/measure/rotating_buffers.py": "e959de30",
     "src/kernelzoo_bench/measure/rounds.py": "752cb21b",
     "src/kernelzoo_bench/measure/sizes.py": "36ed174b",

@@ -83,6 +83,9 @@ def clean_up(device: torch.device) -> bool:
         gc.collect()
     if device.type != "cuda":
         return True
+    from .triton_cache import restore_ptxas
+
+    restore_ptxas()
     gc.freeze()  # Cases import large libraries, which later collections need not visit.
     try:
         torch.cuda.synchronize()

@@ -1,11 +1,26 @@
-"""Keep Triton's cache keys and folder the same in every process."""
+"""Keep Triton's cache keys, folder and assembler the same in every process."""
 
 import os
+import sys
 from functools import cache
 from typing import Any
 
 import triton
 from triton.runtime.jit import DependenciesFinder
+
+_PTXAS = "TRITON_PTXAS_PATH"
+_CHOSEN_PTXAS = os.environ.get(_PTXAS)
+
+
+def restore_ptxas() -> None:
+    """Undo Inductor's switch to torch's own ptxas, until Inductor next compiles.
+
+    The cache's key does not follow that switch. So the machine code of a case would depend on
+    whether an earlier case in that process had a compiled peer.
+    """
+    inductor = sys.modules.get("torch._inductor.runtime.compile_tasks")
+    if inductor and _CHOSEN_PTXAS is None and os.environ.pop(_PTXAS, None):
+        inductor._set_triton_ptxas_path.cache_clear()
 
 
 @cache
