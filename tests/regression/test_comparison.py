@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from kernelzoo_bench.report.comparison import listing, summary
-from kernelzoo_bench.schema.records import CaseId, Measurement
+from kernelzoo_bench.schema.records import CaseId, Measurement, PeerTurns
 from kernelzoo_bench.store.journal import Journal
 from validation import stored
 
@@ -40,6 +40,33 @@ def two_runs(root, factor=1.0, count=2, **second):
 def test_three_percent_counts_on_one_card_and_five_on_two(tmp_path, factor, second, outcome):
     comparison = comparer(two_runs(tmp_path, factor, **second))(0, 1)
     assert (outcomes(comparison), comparison.exit_code) == ({outcome}, outcome == "slower")
+
+
+@pytest.mark.parametrize(
+    ("factor", "base_had_peers", "outcome"),
+    [(1.04, True, "undecided"), (1.07, True, "slower"), (1.04, False, "slower")],
+)
+def test_the_peers_own_effect_is_allowed_for_where_only_one_side_was_timed_among_them(
+    tmp_path, factor, base_had_peers, outcome
+):
+    def edit(number, change):
+        (path,) = tmp_path.glob(f"results/*/{project.commits[number][:8]}*.runs.jsonl")
+        for own in Journal(path).read().cases.values():
+            Journal(path).add_case(change(own, own.timings["ours"]))
+
+    def among_peers(own, ours):
+        kept = {"ours": ours, "eager": own.timings["eager"]}
+        return replace(own, timings=kept | {"rival": ours} if base_had_peers else kept)
+
+    def apart(own, ours):
+        cooler = replace(ours, latency_seconds=[0.97 * s for s in ours.latency_seconds])
+        turns = PeerTurns("", {"ours": cooler, "rival": ours}, alone=ours)
+        return replace(own, timings={"ours": ours, "eager": own.timings["eager"]}, peer_turns=turns)
+
+    project = two_runs(tmp_path, factor)
+    edit(0, among_peers)
+    edit(1, apart)
+    assert outcomes(comparer(project)(0, 1)) == {outcome}
 
 
 @pytest.mark.parametrize(

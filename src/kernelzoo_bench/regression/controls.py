@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterable
 from statistics import median
 
+from ..schema import derive
 from ..schema.metrics import Kind
-from ..schema.records import EAGER, Measurement
+from ..schema.records import EAGER, OURS, Measurement
 
 
 def control_changes(
@@ -17,6 +18,22 @@ def control_changes(
     """Return the logarithm of after over before, for each control that both sides have."""
     old, new = (_controls(kind, side) for side in (before, after))
     return [math.log(new[name] / old[name]) for name in old if name in new]
+
+
+def peers_effect(*sides: Measurement | None) -> float:
+    """Return how far the peers move ours, if it was timed among them on one side only.
+
+    At the power limit a kernel's clock depends on what runs between its turns. The other side
+    has timed ours both ways.
+    """
+    measured = [side for side in sides if side]
+    if not any(peer in side.timings for side in measured for peer in derive.peers(side)):
+        return 0
+    for turns in (side.peer_turns for side in measured):
+        if turns and turns.alone:
+            alone, among = turns.alone.latency_seconds, turns.timings[OURS].latency_seconds
+            return abs(math.log(median(alone) / median(among)))
+    return 0
 
 
 def _controls(kind: Kind, measurements: Iterable[Measurement]) -> dict[str, float]:

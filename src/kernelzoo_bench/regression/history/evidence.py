@@ -19,7 +19,7 @@ from ...schema.comparisons import Cause
 from ...schema.records import Conditions, Measurement, is_cpu
 from ...store.results import Result
 from .. import causes
-from ..controls import control_changes
+from ..controls import control_changes, peers_effect
 from ..verdict import Answer, Code, Evidence, decide
 from .shifts import Shift, SuiteShifts, is_plain_timing
 from .trends import Trend
@@ -204,15 +204,18 @@ class Scales:
         """Return the margin and the doubt."""
         trend, near = self.trend, (before.results[-1], after.results[0])
         one_card = self.on_one_card(*near)
-        known = math.log1p(trend.repeats_within[not one_card])
+        known, method = math.log1p(trend.repeats_within[not one_card]), 0.0
+        if trend.definition.kind == "device_time":
+            method = peers_effect(*map(self._measurement, near))
         if detected:  # The test knows the noise of the cards that it has seen, and of no others.
-            return (known if trend.of_a_case and self._new_conditions(before, after) else 0), 0
+            new_card = trend.of_a_case and self._new_conditions(before, after)
+            return (known if new_card else 0) + method, 0
         averaged = math.sqrt((1 / len(before.results) + 1 / len(after.results)) / 2)
         past = self._past_noise(near[1], one_card)
         if past is not None and not trend.traits.get("kernel_case"):
             return past * averaged, _DOUBT_SHARE * past * averaged
         sampling = self._sampling(before, after)
-        margin = max(math.hypot(known, sampling), (past or 0) * averaged)
+        margin = max(math.hypot(known, sampling), (past or 0) * averaged) + method
         # Other kernels on another card: the card can hide what they changed.
         hidden = known if code == "recompiled" and not one_card else 0
         return margin, _DOUBT_SHARE * max(math.hypot(hidden, sampling), (past or 0) * averaged)
