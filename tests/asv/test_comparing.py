@@ -1,6 +1,9 @@
 """compare, continuous and find."""
 
+import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -44,6 +47,16 @@ def test_what_was_typed_is_told_from_a_default(plain):
     assert plain.asv("compare", "main", "HEAD", "--factor=1.04", code=1).startswith("Failed")
     assert "expected 1 or more" in plain.asv("compare", "main", "HEAD", "-f", "0.05", code=2)
     assert "no results on A" in plain.asv("compare", "HEAD", "HEAD", "-m", "A", "-mB", code=2)
+
+
+def test_a_reader_that_has_gone_causes_no_traceback(plain):
+    two_sides(plain)
+    plain.asv("run")
+    command = f"{shlex.quote(sys.executable)} -u -m asv compare main HEAD | true"
+    done = subprocess.run(
+        command, shell=True, cwd=plain.root, env=plain.environ, capture_output=True
+    )
+    assert done.stderr == b""
 
 
 def test_continuous_gives_a_failure_its_verdict(plain):

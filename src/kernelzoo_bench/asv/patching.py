@@ -1,5 +1,7 @@
 """Two ways to put our code in asv's path."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,7 +27,10 @@ def wrap_classmethod(
         except (UserError, util.UserError, OSError) as error:
             if exit_code is None:
                 raise util.UserError(one_line(error)) from None
-            log.error(one_line(error))
+            try:
+                log.error(one_line(error))
+            except BrokenPipeError:  # The reader, such as `head`, has gone.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return exit_code
 
     setattr(owner, name, staticmethod(wrapped))
