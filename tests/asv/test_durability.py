@@ -54,7 +54,8 @@ def test_a_run_that_was_killed_while_tracing_is_finished_by_the_next(kernels):
     journal = kernels.journal(commit)
     journal.path.write_text("".join(journal.path.read_text().splitlines(keepends=True)[:-1]))
     assert journal.read().pending
-    assert "Already measured" not in kernels.asv("run", "-b", "Double.track_latency")
+    output = kernels.asv("run", "-b", "Double.track_latency")
+    assert "Taking up 3 cases from a run that did not finish." in output
     assert not journal.read().pending and len(kernels.journal_entries(commit, "case")) == 3
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelzoo_bench.asv.measuring.cells import Cell
-from kernelzoo_bench.asv.measuring.timing import measure_cases
+from kernelzoo_bench.asv.measuring.timing import _absences, measure_cases
 from kernelzoo_bench.asv.progress import Progress
 from kernelzoo_bench.measure import peer_choice
 from kernelzoo_bench.report import tables
@@ -101,6 +101,15 @@ def test_the_turns_are_passed_on_through_many_commits(run):
 )
 def test_another_card_or_other_code_gets_its_own_turns(run, change):
     assert run("second", **{change: "new"})[1] == [True]
+
+
+def test_a_peer_that_only_some_cases_lack_is_reported_with_them():
+    lacking = {"rival": "odd width", "other": "not installed"}
+    cases = [replace(measured(rows, ours=1), absent_peers=lacking) for rows in (3, 5)]
+    assert list(_absences([measured(8, ours=1, rival=2), *cases])) == [
+        "Peer rival skipped in toy.Op(3) and 1 other case: odd width",
+        "Peer other skipped: not installed",
+    ]
 
 
 def test_asking_for_all_peers_tunes_and_runs_them(run, monkeypatch):

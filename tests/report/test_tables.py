@@ -2,6 +2,7 @@ from dataclasses import replace
 
 from kernelzoo_bench.report import tables
 from kernelzoo_bench.report.bench import as_markdown
+from kernelzoo_bench.report.markup import plain
 from kernelzoo_bench.schema.records import CardState
 from kernelzoo_bench.schema.timing_warnings import run_warnings
 
@@ -27,6 +28,10 @@ def test_a_busy_or_throttled_card_is_reported():
     busy, throttled = run_warnings(CONDITIONS, [case, disturbed])
     assert "2 other" in busy
     assert "power cap" in throttled
+
+
+def test_a_compilers_colours_are_dropped():
+    assert plain("\x1b[91m\x1b[1merror:\x1b[0m bad\x1b[2J") == "error: bad [2J"
 
 
 def test_markdown_keeps_text_as_text():

@@ -21,6 +21,7 @@ _GITHUB_LINK = re.compile(r"[@#](?=\w)")
 
 def plain(text: str) -> str:
     """Keep a commit's subject or an error's message from steering the terminal."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # Colours, as in a compiler's error.
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ..report import tables
+from ..report.markup import plain
 from ..schema import derive, units
 from ..schema.records import EAGER, Measurement
 from .ops import METRIC_TITLES, Op, Row
@@ -25,11 +26,11 @@ def op_tables(view: View, op: Op) -> list[OpTable]:
         by_axes[tuple(measurement.case.params)].append(measurement)
     for own in by_axes.values():
         found += _of_cases(op, own)
-    if plain := [row for row in op.rows.values() if not row.measured]:
-        cells = [_plain_cells(row) for row in plain]
+    if others := [row for row in op.rows.values() if not row.measured]:
+        cells = [_plain_cells(row) for row in others]
         header = list(dict.fromkeys(name for own in cells for name in own))
         rows = [[own.get(name, "") for name in header] for own in cells]
-        found.append(OpTable("", header, list(zip(plain, rows, strict=True)), []))
+        found.append(OpTable("", header, list(zip(others, rows, strict=True)), []))
     return found
 
 
@@ -53,7 +54,7 @@ def _of_cases(op: Op, measurements: list[Measurement]) -> list[OpTable]:
         for (_, cells), measurement in zip(ours.rows, timed, strict=True):
             cells.insert(at, derive.fastest_peer(measurement) or "")
     beside = columns[:1] + [own for own in columns if own[1] in theirs]
-    return [ours, part("Beside the others" if timed else "", beside, table.notes)]
+    return [ours, part("Beside the others" if timed else "", beside, [*map(plain, table.notes)])]
 
 
 def _plain_cells(row: Row) -> dict[str, str]:

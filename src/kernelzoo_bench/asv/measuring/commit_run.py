@@ -18,6 +18,7 @@ from asv import runner, util
 from asv.console import log
 
 from ...schema.records import CaseId, Measurement, is_cpu
+from ...schema.units import counted
 from ...store.journal import Contents, Journal
 from ...suite.handover import JOURNAL_VARIABLE
 from ...suite.runner import CaseRunner
@@ -72,6 +73,8 @@ class CommitRunner:
         cases = {str(cell.case): cell for cell in cells if cell.case}
         missing = {n: c for n, c in cases.items() if not _is_of(known.get(n), c.case)}
         taken_up = [known[name] for name in cases.keys() - missing.keys()]
+        if unstored := sum(str(measurement.case) in contents.pending for measurement in taken_up):
+            log.info(f"Taking up {counted(unstored, 'case')} from a run that did not finish.")
         waited = {str(c.case) for c in cells if is_waited(c) and _is_plain(options)}
         if missing:
             self._save(results)

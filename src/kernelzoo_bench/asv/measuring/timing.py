@@ -1,6 +1,6 @@
 """Measure one commit's cases in one worker, into the journal."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,11 @@ from asv.console import log
 
 from ...measure import peer_choice
 from ...report import tables
+from ...schema import derive
 from ...schema.effort import QUICK, TRACKED
 from ...schema.records import Conditions, Measurement
 from ...schema.timing_warnings import run_warnings
+from ...schema.units import counted
 from ...store.journal import Journal
 from ...suite.runner import CaseRunner
 from ..environment import Layered
@@ -67,13 +69,22 @@ def measure_cases(
             progress.measured(measurement, results.commit_hash, f"{number}/{len(cells)}")
             if options.get("show_stderr") and runner.output:
                 progress.once(runner.output, log.error)
-    absent = {peer: why for m in measured.values() for peer, why in m.absent_peers.items()}
-    for peer, why in absent.items():
-        progress.once(f"Peer {peer} skipped: {why}")
+    for line in _absences(measured.values()):
+        progress.once(line)
     for warning in run_warnings(conditions, list(measured.values())):
         if warning not in early_warnings:
             log.warning(warning)
     return measured
+
+
+def _absences(measurements: Collection[Measurement]) -> Iterator[str]:
+    """Name the cases that lack a peer, unless all do."""
+    ran = {peer for measurement in measurements for peer in derive.peers(measurement)}
+    for peer in dict.fromkeys(peer for m in measurements for peer in m.absent_peers):
+        first, *others = (m for m in measurements if peer in m.absent_peers)
+        more = f" and {counted(len(others), 'other case')}" if others else ""
+        where = f" in {first.case}{more}" if peer in ran else ""
+        yield f"Peer {peer} skipped{where}: {first.absent_peers[peer]}"
 
 
 def _check_worker(conditions: Conditions, env: Any, results: Any) -> None:
