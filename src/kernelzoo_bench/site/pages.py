@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import re
 import shutil
 import uuid
 from collections import defaultdict
@@ -25,6 +26,8 @@ CLASSIC_PAGE = "asv.html"
 _STATIC = Path(__file__).with_name("static")
 _BADGE_COLOURS = {"failing": "#c62828", "regressed": "#c62828", "suspected": "#a15c00"}
 _GOOD, _NEUTRAL = "#1a7f37", "#656d76"
+# HTML needs none of these, and they are a tenth of the pages. Users' text is escaped by then.
+_OPTIONAL_ENDS = re.compile(r"</t[dhr]>")
 
 
 def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
@@ -42,7 +45,8 @@ def write_pages(loaded: Loaded, views: list[View], folder: Path) -> None:
 
     def render(path: str, template: str, **context: Any) -> None:
         root = "../" * path.count("/")
-        write(path, templates.get_template(template).render(common | context, root=root))
+        text = templates.get_template(template).render(common | context, root=root)
+        write(path, _OPTIONAL_ENDS.sub("", text))
 
     def write_data(view: View, key: str, data: object) -> None:
         write(f"data/{key}.js", text := payload.script(view, key, data))
