@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -46,13 +47,13 @@ def render(views: list[View]) -> str:
     templates = Environment(undefined=StrictUndefined, keep_trailing_newline=True)
     text = Path(__file__).with_name("performance.md.jinja").read_text(encoding="utf-8")
     return templates.from_string(text).render(
-        card=escape(views[0].title),
         runs=_runs(views),
         aims=_aims(views),
         count=len(TARGETS),
         met=len(TARGETS) - len(_unmet(views)),
-        behind=_behind(views[0]),
-        family=partial(_family, views[0]),
+        behind=_behind(_on(views, H200)),
+        family=partial(_family, _on(views, H200)),
+        on_h100=partial(_classes, _on(views, H100)),
         on_h200=partial(_classes, _on(views, H200)),
     )
 
@@ -119,24 +120,26 @@ def _against(target: Target, view: View) -> str:
 
 
 def _behind(view: View) -> str:
-    """Set-ups that have no peers only explain the one that has."""
+    """Set-ups that have no peers only explain the one that has. Lone times go by class."""
+    contested = [m for _, m in sorted(view.measurements.items()) if derive.peers(m)]
     rows = [
-        [f"`{name.partition('.')[2]}`", escape(fastest_peer(m)), f"{lead(m):.2f}×"]
-        for name, m in sorted(view.measurements.items())
-        if m.status == "ok" and derive.peers(m) and round(lead(m), 2) < 1
+        [f"`{str(m.case).partition('.')[2]}`", escape(fastest_peer(m)), f"{lead(m):.2f}×"]
+        for m in contested
+        if round(lead(m), 2) < 1
     ]
-    rows += [
-        [
-            f"`{name.partition('.')[2]}`, lone",
-            escape(str(derive.fastest_lone_peer(m))),
-            f"{median(own):.2f}×",
+    for suite, cases in groupby(filter(derive.lone_speedup_vs_peer, contested), _class_of):
+        leads = [
+            (median(derive.lone_speedup_vs_peer(m)), derive.fastest_lone_peer(m)) for m in cases
         ]
-        for name, m in sorted(view.measurements.items())
-        if m.status == "ok"
-        and (own := derive.lone_speedup_vs_peer(m))
-        and round(median(own), 2) < 1
-    ]
+        if slower := [(own, str(peer)) for own, peer in leads if round(own, 2) < 1]:
+            peers = escape(", ".join(sorted({peer for _, peer in slower})))
+            which = f"`{suite}`, lone: {len(slower)} of {len(leads)} cases"
+            rows.append([which, peers, f"{min(slower)[0]:.2f}× at worst"])
     return _grid(["Case", "Peer", "Over it"], rows, 2) if rows else "There are none."
+
+
+def _class_of(measurement: Measurement) -> str:
+    return measurement.case.suite.partition(".")[2]
 
 
 def _family(view: View, *names: str) -> str:

@@ -64,7 +64,8 @@ class Target:
 
 _FASTEST_KNOWN = {
     r"(FullLlama|LoraLlama|MoE)Step\(": "compile_liger",
-    r"MoETraining\(": "sonic",
+    r"MLP\w*\((4096|8192),": "quack",
+    r"MoE(Training)?\(4096,": "sonic",
     r"MoE\((1|64),": "vllm",
     r"FP8SwiGLU\('block'": "deepgemm",
     r"DecodeStep\(.*'fp8'": "our_bf16",

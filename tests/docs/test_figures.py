@@ -48,9 +48,15 @@ def test_a_steps_aim_needs_the_compiled_peer(peer, expected):
 
 
 @pytest.mark.parametrize(
-    ("suite", "tokens", "peer"), [("Qwen3MoE", 64, "vllm"), ("Qwen3MoETraining", 4096, "sonic")]
+    ("suite", "tokens", "peer"),
+    [
+        ("Qwen3MoE", 64, "vllm"),
+        ("MixtralMoE", 4096, "sonic"),
+        ("Qwen3MoETraining", 4096, "sonic"),
+        ("GEGLUMLP", 8192, "quack"),
+    ],
 )
-def test_the_experts_aims_need_their_fastest_peer(suite, tokens, peer):
+def test_the_experts_and_the_mlps_aims_need_their_fastest_peer(suite, tokens, peer):
     case = CaseId(f"bench_moe.{suite}", {"M": tokens, "routing": "uniform"}, "1")
     for name, expected in (("compile", None), (peer, 2)):
         (measured,) = cases(1, ours=1, eager=9, **{name: 2}).values()
