@@ -6,5 +6,5 @@
 <link href="index.html"/>
 <link rel="self" type="application/atom+xml" href="regressions.xml"/>
 <author><name>kernelzoo</name></author>
-<updated>2026-12-31T19:48:09+00:00</updated>
+<updated>2026-12-31T23:02:22+00:00</updated>
 </feed>
