@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from asv.results import Results
 
 from kernelzoo_bench.report import tables
+from kernelzoo_bench.schema.records import PeerTurns
 from kernelzoo_bench.store.journal import SUFFIX, Journal
 from kernelzoo_bench.store.jsonl import JournalError
 
@@ -40,3 +42,17 @@ def test_the_stored_history_opens_whole(path):
     assert contents.conditions.device == results.params["device"]
     suites = {name.rpartition(".")[0] for name in results.get_all_result_keys()}
     assert {table.title for table in tables.tables(list(contents.cases.values()))} == suites
+
+
+def test_a_condensed_journal_keeps_the_quartiles_of_every_timing(tmp_path):
+    journal, case = Journal(tmp_path / "j"), measured(1, ours=1)
+
+    def with_samples(*samples):
+        ours = replace(case.timings["ours"], latency_seconds=list(samples))
+        turns = PeerTurns("", {"ours": ours}, alone=ours)
+        return replace(case, timings={"ours": ours}, peer_turns=turns)
+
+    journal.add_case(with_samples(5.0, 1.0, 4.0, 2.0, 3.0))
+    (own,) = journal.read(condensed=True).cases.values()
+    timings = own.timings["ours"], own.peer_turns.timings["ours"], own.peer_turns.alone
+    assert [timing.latency_seconds for timing in timings] == [[2.0, 3.0, 4.0]] * 3

@@ -107,8 +107,8 @@ def _apply(contents: Contents, condensed: bool, entry: dict[str, Any]) -> None:
 
 def _condense(case: dict[str, Any]) -> dict[str, Any]:
     case["native_call_seconds"] = _quartiles(case.get("native_call_seconds", []))
-    earlier = case.get("peer_turns") or {"timings": {}}
-    for timing in (*case["timings"].values(), *earlier["timings"].values()):
+    turns = case.get("peer_turns") or {"timings": {}}
+    for timing in (*case["timings"].values(), *turns["timings"].values(), turns.get("alone") or {}):
         for name, value in timing.items():
             if isinstance(value, list):
                 timing[name] = _quartiles(value)
