@@ -1,5 +1,6 @@
 """A causal language model under AdamW, and the ways to run its step."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -85,13 +86,17 @@ def configure(model: str, layers: int | None) -> Any:
         raise ValueError(f"model is {model!r}; expected a folder that exists, or a name on the Hub")
     else:
         config = require("transformers", "AutoConfig.from_pretrained")(model)
-    if layers is not None:
-        if not 1 <= layers <= config.num_hidden_layers:
-            raise ValueError(f"layers is {layers}; expected 1 to {config.num_hidden_layers}")
-        config.num_hidden_layers = layers
-        if getattr(config, "layer_types", None):
-            config.layer_types = config.layer_types[:layers]
     config.use_cache = False
+    return config if layers is None else first_layers(config, layers)
+
+
+def first_layers(config: Any, layers: int) -> Any:
+    if not 1 <= layers <= config.num_hidden_layers:
+        raise ValueError(f"layers is {layers}; expected 1 to {config.num_hidden_layers}")
+    config = copy.deepcopy(config)
+    config.num_hidden_layers = layers
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:layers]
     return config
 
 

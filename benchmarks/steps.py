@@ -34,7 +34,7 @@ def step(
         raise ValueError(f"batch is {batch} and sequence {sequence}; expected at least 1 and 2")
     config = fine_tuning.configure(model, layers)
     kinds = getattr(config, "layer_types", None) or [None]
-    small = fine_tuning.configure(model, 1 + max(map(kinds.index, kinds)))  # One of each kind.
+    small = fine_tuning.first_layers(config, 1 + max(map(kinds.index, kinds)))  # One of each kind.
     top_k = getattr(config, "num_experts_per_tok", 0)
     ours = _implementation(kernels, has_experts=top_k > 0)
     outline = fine_tuning.from_config(config, torch.device("meta"))
