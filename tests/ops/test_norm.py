@@ -6,6 +6,8 @@ import torch
 
 import kernelzoo as kz
 from benchmarks.references import norm as reference
+from kernelzoo.norm import tiles
+from kernelzoo.runtime.device import Device
 from kernelzoo.runtime.plans import forget_plans
 from kernelzoo_bench.measure.accuracy import Oracle
 
@@ -40,6 +42,13 @@ class Norm:
     def test_each_program_takes_several_wide_rows(self, backend, width):
         rows = 700 if backend.name == "cuda" else 5
         self.assert_right(self.arguments(backend.draw(), (rows,), width, torch.float16))
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("width", [1152, 2880, 4099, 5120, 12288])
+    def test_inputs_that_outsize_the_cache(self, cuda, width):
+        rows = (26 << 20) // width
+        assert tiles.streams(rows, 2 * width)
+        self.assert_right(self.arguments(cuda.draw(), (rows,), width, torch.bfloat16))
 
     def test_fp32_weight_with_half_inputs(self, backend):
         for width in (96, 12288, 40003):
@@ -221,6 +230,15 @@ def test_field_report_a_million_rows(whole_card):
     weight = whole_card.draw().normal(4096, dtype=torch.bfloat16)
     oracle = Oracle(lambda *tensors: (reference.rms_norm(*tensors),), [x[:, -16:], weight])
     oracle.judge((kz.rms_norm(x, weight)[:, -16:],))
+
+
+@pytest.mark.parametrize(
+    ("width", "column_bytes", "warps"),
+    [(1152, 2, 4), (4096, 2, 8), (4096, 4, 16), (4096, 8, 16), (5120, 2, 8), (16384, 2, 32)],
+)
+def test_a_streamed_row_has_only_the_warps_that_it_fills(width, column_bytes, warps):
+    card = Device(0, 90, 132, offline_gpu.SHARED_BYTES[90])
+    assert tiles.forward(card, 1 << 16, width, width * column_bytes, fp64=False).warps == warps
 
 
 def launch_with_each_enable_pdl():

@@ -122,8 +122,7 @@ def _forward_launch(
     rows = layout.row_count(x)
     fp64 = forward_sums_in_fp64(x, residual)
     row_bytes = width * _column_bytes(x, residual)
-    stream = tiles.streams(rows, row_bytes)
-    tile = tiles.forward(device, rows, width, stream, fp64)
+    tile = tiles.forward(device, rows, width, row_bytes, fp64)
     strides = {
         "x_stride": layout.dense_row_stride(x),
         "residual_stride": layout.dense_row_stride(residual),
@@ -139,7 +138,7 @@ def _forward_launch(
         prefetched_rows=tiles.prefetched_rows(rows, width, row_bytes),
         eps=eps,
         IN_PLACE=in_place,
-        STREAM=stream,
+        STREAM=tiles.streams(rows, row_bytes),
         ROWS=tile.rows,
         BLOCK=tile.block,
         **strides,

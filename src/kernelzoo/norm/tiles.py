@@ -19,6 +19,8 @@ _PREFETCH_BYTES = 4 << 20
 _STREAMING_BYTES = 48 << 20
 # How far ahead it then keeps, unless rows are so wide that all of those are being read already.
 _AHEAD_BYTES, _AHEAD_WIDTH = 2 << 20, 8192
+# The least that a warp then loads.
+_WARP_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,18 @@ def _clamp(value: int, low: int, high: int) -> int:
     return max(low, min(value, high))
 
 
-def forward(device: Device, rows: int, width: int, stream: bool, fp64: bool) -> Tile:
+def forward(device: Device, rows: int, width: int, row_bytes: int, fp64: bool) -> Tile:
+    """`row_bytes` is what one row takes in all the inputs together."""
     if width > _WIDEST_FORWARD // (2 if fp64 else 1):
         return Tile(1, WIDE_BLOCK, WIDE_WARPS)
     block = power_of_two(width)
     if rows <= (3 if block >= 8192 else 2) * device.sm_count:
         # The card is mostly idle, so spread each row thinly for the shortest chain of instructions.
         return Tile(1, block, _clamp(block // 512, _clamp(block // 128, 1, 4), 32))
-    if block > 1024 and stream:
-        return Tile(1, block, _clamp(block // 256, 4, 32))
+    if block > 1024 and streams(rows, row_bytes):
+        # An SM holds 64 warps, which keep memory busy only if each has enough of a row to load.
+        filled = power_of_two(row_bytes // _WARP_BYTES + 1) // 2
+        return Tile(1, block, _clamp(min(block // 256, filled), 4, 32))
     if block > 1024:
         # Fewer, fuller threads let more rows be in flight on each SM.
         return Tile(1, block, _clamp(block // 1024, 4, 32))
