@@ -71,3 +71,9 @@ def test_a_step_at_the_edge_of_a_window_is_found_once():
 def test_a_spike_before_a_step_does_not_put_the_blame_on_a_good_commit():
     values = series((1, 20), (1.2, 1), (1, 1), (1.2, 8))
     assert [step.index for step in noisy_steps(values, 0.02)] == [22]
+
+
+@pytest.mark.parametrize("before", [3, 12])
+@pytest.mark.parametrize("first", [1.35, 1.45])
+def test_a_step_is_not_laid_on_the_commit_after_it(before, first):
+    assert [index for index, _ in found(series((1, before), (first, 1), (1.35, 1)))] == [before]

@@ -145,11 +145,19 @@ def _critical(points: int, tail: float) -> float:
 
 
 def _sharpened(logs: Values, edges: list[int]) -> list[int]:
-    """A spike just before a step draws it early, onto a commit that is still at the old level."""
+    """Move each step to where the values cross from its old level to its new one.
+
+    A spike just before a step draws it early. One that only the newest point proved can be late.
+    """
     moved = list(edges)
     for n, (old, new) in enumerate(pairwise(_levels(logs, edges)), 1):
-        while edges[n + 1] - moved[n] > 2 and (logs[moved[n]] - old) / (new - old or 1) < _EARLY:
-            moved[n] += 1
+        shares = (logs[moved[n - 1] : edges[n + 1]] - old) / (new - old or 1)
+        edge = edges[n] - moved[n - 1]
+        while len(shares) - edge > 2 and shares[edge] < _EARLY:
+            edge += 1
+        while edge > 2 and shares[edge - 1] > 1 - _EARLY:
+            edge -= 1
+        moved[n] = moved[n - 1] + edge
     return moved
 
 
