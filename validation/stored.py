@@ -3,8 +3,9 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 from tabulate import tabulate
 
@@ -36,15 +37,23 @@ class Repeat:
     def on_one_card(self) -> bool:
         return self.staircase.scales.on_one_card(self.base, self.head)
 
+    @property
+    def has_one_package(self) -> bool:
+        points = map(self.staircase.point, (self.base, self.head))
+        return self.staircase.scales.judge(*points).evidence.code == "identical"
+
     def verdict_with(self, rise: float) -> str:
-        """Head becomes the newest run, and that much slower."""
+        """Head becomes the newest run, and that much slower, in its trace too."""
         trend = self.staircase.trend
         series = dict(
             itertools.takewhile(lambda own: own[0] is not self.head, trend.series.items())
         )
         series[self.head] = trend.points[self.head] * (1 + rise)
         own = Trend(trend.key, series, trend.traits, self.track.policy, self.track.branch.line)
-        return Staircase(own, SuiteShifts([], [])).between(self.base, self.head).verdict
+        traces, case = self.head.journal.traces, trend.key.case
+        slowed = [replace(k, seconds=(k.seconds or 0) * (1 + rise)) for k in traces[case].kernels]
+        with patch.dict(traces, {case: replace(traces[case], kernels=slowed)}):
+            return Staircase(own, SuiteShifts([], [])).between(self.base, self.head).verdict
 
 
 def repeats(metric: str) -> Iterator[Repeat]:
@@ -55,7 +64,9 @@ def repeats(metric: str) -> Iterator[Repeat]:
                 traces = [side.journal.traces.get(key.case) for side in (base, head)]
                 traced = all(trace and trace.status == "ok" for trace in traces)
                 if traced and not track.on_cpu and not causes.kernel_changes(*traces):
-                    yield Repeat(track, staircase, base, head)
+                    pair = Repeat(track, staircase, base, head)
+                    if not pair.has_one_package:  # Those are never slower, whatever they measure.
+                        yield pair
 
 
 def verdicts(pairs: list[Repeat]) -> Counter[str]:

@@ -16,10 +16,11 @@ from typing import Literal
 
 from ...schema import derive
 from ...schema.comparisons import Cause
+from ...schema.metrics import HOST_CLOCK_REPEATS_WITHIN
 from ...schema.records import Conditions, Measurement, is_cpu
 from ...store.results import Result
 from .. import causes
-from ..controls import control_changes, peers_effect
+from ..controls import control_changes, kernel_seconds, peers_effect
 from ..verdict import Answer, Code, Evidence, decide
 from .shifts import Shift, SuiteShifts, is_plain_timing
 from .trends import Trend
@@ -33,6 +34,7 @@ _LEAST_REPEATS = 4
 _MEDIAN_DEVIATIONS = 0.675
 # A margin rules out nearly every false alarm. This share of it holds 19 times in 20.
 _DOUBT_SHARE = 0.5
+_TRACED_SHARE = 0.25
 _LEAST_FLIPS, _FLIP_OVER_NOISE = 5, 5
 _BY_KERNELS = ("device_time", "wall_time")
 _LIBRARIES = ("torch", "triton", "cuda")
@@ -187,10 +189,13 @@ class Scales:
         }
         return len(places) == 1 and all(place and place[0] for place in places)
 
+    def recompiled(self, first: Result, second: Result) -> bool:
+        return self._code(first, second) == "recompiled"
+
     def may_repeat(self, first: Result, second: Result) -> bool:
         """Whether two runs can be taken for the same code on the same card."""
         if self.trend.definition.kind != "device_time":
-            return self._code(first, second) != "recompiled"
+            return not self.recompiled(first, second)
         return self.on_one_card(first, second) and self._same_kernels(first, second)
 
     def _same_kernels(self, first: Result, second: Result) -> bool:
@@ -204,11 +209,18 @@ class Scales:
         """Return the margin and the doubt."""
         trend, near = self.trend, (before.results[-1], after.results[0])
         one_card = self.on_one_card(*near)
-        known, method = math.log1p(trend.repeats_within[not one_card]), 0.0
+        within, method, new_host = trend.repeats_within[not one_card], 0.0, False
+        unseen = code == "other" and self._kernels_held_still(before, after)
         if trend.definition.kind == "device_time":
             method = peers_effect(*map(self._measurement, near))
+            # The traces have timed it again and disagree, so it varies from process to process.
+            within = max(trend.repeats_within) if unseen else within
+        elif trend.definition.kind == "wall_time" and unseen and not one_card:
+            # What is left is the host's time, and another card comes with another host.
+            within, new_host = HOST_CLOCK_REPEATS_WITHIN[1], self.on_one_card(*after.results)
+        known = math.log1p(within)
         if detected:  # The test knows the noise of the cards that it has seen, and of no others.
-            new_card = trend.of_a_case and self._new_conditions(before, after)
+            new_card = new_host or (trend.of_a_case and self._new_conditions(before, after))
             return (known if new_card else 0) + method, 0
         averaged = math.sqrt((1 / len(before.results) + 1 / len(after.results)) / 2)
         past = self._past_noise(near[1], one_card)
@@ -219,6 +231,16 @@ class Scales:
         # Other kernels on another card: the card can hide what they changed.
         hidden = known if code == "recompiled" and not one_card else 0
         return margin, _DOUBT_SHARE * max(math.hypot(hidden, sampling), (past or 0) * averaged)
+
+    def _kernels_held_still(self, before: Level, after: Level) -> bool:
+        """Whether the value moved, and the traces of another process show next to none of it."""
+        old, new = (
+            kernel_seconds(result.journal.traces.get(self.trend.key.case))
+            for result in (before.results[-1], after.results[0])
+        )
+        change = after.value - before.value
+        moved = abs(change) > self.trend.threshold * min(before.value, after.value)
+        return bool(old and new and moved) and (new - old) / change < _TRACED_SHARE
 
     def _sampling(self, before: Level, after: Level) -> float:
         spreads = map(self._spread, (before.results[-1], after.results[0]))
