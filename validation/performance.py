@@ -115,7 +115,8 @@ def _against(target: Target, view: View) -> str:
     if target.is_met(value):
         return text + target.metric.unit
     # Rounding must not make a miss look like the aim.
-    text = f"{value:.6g}" if float(text) == target.aim else text
+    finer = (f"{value:.{digits}f}" for digits in range(2, 17))
+    text = next((own for own in (text, *finer) if float(own) != target.aim), text)
     return f"**{text}{target.metric.unit}, missed**"
 
 
