@@ -39,8 +39,8 @@ class Repeat:
 
     @property
     def has_one_package(self) -> bool:
-        points = map(self.staircase.point, (self.base, self.head))
-        return self.staircase.scales.judge(*points).evidence.code == "identical"
+        before, after = map(self.staircase.point, (self.base, self.head))
+        return self.staircase.scales.judge(before, after).evidence.code == "identical"
 
     def verdict_with(self, rise: float) -> str:
         """Head becomes the newest run, and that much slower, in its trace too."""
