@@ -37,11 +37,6 @@ class Repeat:
     def on_one_card(self) -> bool:
         return self.staircase.scales.on_one_card(self.base, self.head)
 
-    @property
-    def has_one_package(self) -> bool:
-        before, after = map(self.staircase.point, (self.base, self.head))
-        return self.staircase.scales.judge(before, after).evidence.code == "identical"
-
     def verdict_with(self, rise: float) -> str:
         """Head becomes the newest run, and that much slower, in its trace too."""
         trend = self.staircase.trend
@@ -63,10 +58,11 @@ def repeats(metric: str) -> Iterator[Repeat]:
             for base, head in itertools.combinations(points, 2):
                 traces = [side.journal.traces.get(key.case) for side in (base, head)]
                 traced = all(trace and trace.status == "ok" for trace in traces)
-                if traced and not track.on_cpu and not causes.kernel_changes(*traces):
-                    pair = Repeat(track, staircase, base, head)
-                    if not pair.has_one_package:  # Those are never slower, whatever they measure.
-                        yield pair
+                same_kernels = traced and not causes.kernel_changes(*traces)
+                # Runs of one package are never slower, whatever they measure.
+                one_package = staircase.scales.code(base, head) == "identical"
+                if same_kernels and not (track.on_cpu or one_package):
+                    yield Repeat(track, staircase, base, head)
 
 
 def verdicts(pairs: list[Repeat]) -> Counter[str]:

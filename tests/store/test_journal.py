@@ -46,13 +46,9 @@ def test_the_stored_history_opens_whole(path):
 
 def test_a_condensed_journal_keeps_the_quartiles_of_every_timing(tmp_path):
     journal, case = Journal(tmp_path / "j"), measured(1, ours=1)
-
-    def with_samples(*samples):
-        ours = replace(case.timings["ours"], latency_seconds=list(samples))
-        turns = PeerTurns("", {"ours": ours}, alone=ours)
-        return replace(case, timings={"ours": ours}, peer_turns=turns)
-
-    journal.add_case(with_samples(5.0, 1.0, 4.0, 2.0, 3.0))
+    ours = replace(case.timings["ours"], latency_seconds=[5.0, 1.0, 4.0, 2.0, 3.0])
+    turns = PeerTurns("", {"ours": ours}, alone=ours)
+    journal.add_case(replace(case, timings={"ours": ours}, peer_turns=turns))
     (own,) = journal.read(condensed=True).cases.values()
     timings = own.timings["ours"], own.peer_turns.timings["ours"], own.peer_turns.alone
     assert [timing.latency_seconds for timing in timings] == [[2.0, 3.0, 4.0]] * 3

@@ -10,7 +10,6 @@ from statistics import median
 from ..schema import derive
 from ..schema.metrics import Kind
 from ..schema.records import EAGER, OURS, Measurement
-from ..schema.traces import Trace
 
 
 def control_changes(
@@ -35,11 +34,6 @@ def peers_effect(*sides: Measurement | None) -> float:
             alone, among = turns.alone.latency_seconds, turns.timings[OURS].latency_seconds
             return abs(math.log(median(alone) / median(among)))
     return 0
-
-
-def kernel_seconds(trace: Trace | None) -> float:
-    """Return what the kernels of one call took, or 0 if they were not timed."""
-    return sum(kernel.seconds or 0 for kernel in trace.kernels) if trace else 0
 
 
 def _controls(kind: Kind, measurements: Iterable[Measurement]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What one call of a case ran: its kernels, their machine code, its buffers and its Python."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -59,3 +60,8 @@ class Trace:
     buffer_bytes: _Bytes | None = None
     python_seconds: dict[str, _Seconds] = field(default_factory=dict)
     """The functions that took the host longest, under cProfile and without their Python callees."""
+
+
+def kernel_seconds(kernels: Iterable[Kernel]) -> float:
+    """Return what they take in one call. Those that were not timed add nothing."""
+    return sum(kernel.seconds or 0 for kernel in kernels)

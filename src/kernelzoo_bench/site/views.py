@@ -15,7 +15,7 @@ from ..report import tables
 from ..report.origins import copies, earlier_peers
 from ..schema.records import Measurement
 from ..schema.timing_warnings import caveats, run_warnings
-from ..schema.traces import Kernel
+from ..schema.traces import Kernel, kernel_seconds
 from ..store.digests import digest
 from ..store.results import Result
 from . import names
@@ -224,11 +224,11 @@ class View:
 
 def _folded(kernels: list[Kernel]) -> list[Kernel]:
     """A training step has dozens of short kernels of other libraries. They share a last row."""
-    least = _LEAST_SHARE * sum(kernel.seconds or 0 for kernel in kernels)
+    least = _LEAST_SHARE * kernel_seconds(kernels)
     short = [k for k in kernels if not k.binary and k.seconds is not None and k.seconds < least]
     if len(short) < _FOLDED_FROM:
         return kernels
-    launches, seconds = sum(k.launches for k in short), sum(k.seconds or 0 for k in short)
+    launches, seconds = sum(k.launches for k in short), kernel_seconds(short)
     rest = Kernel(f"{len(short)} others, each under {_LEAST_SHARE:.0%}", launches, seconds)
     return [*(kernel for kernel in kernels if kernel not in short), rest]
 

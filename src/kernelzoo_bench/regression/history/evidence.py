@@ -18,9 +18,10 @@ from ...schema import derive
 from ...schema.comparisons import Cause
 from ...schema.metrics import HOST_CLOCK_REPEATS_WITHIN
 from ...schema.records import Conditions, Measurement, is_cpu
+from ...schema.traces import Trace, kernel_seconds
 from ...store.results import Result
 from .. import causes
-from ..controls import control_changes, kernel_seconds, peers_effect
+from ..controls import control_changes, peers_effect
 from ..verdict import Answer, Code, Evidence, decide
 from .shifts import Shift, SuiteShifts, is_plain_timing
 from .trends import Trend
@@ -96,7 +97,7 @@ class Scales:
         trend = self.trend
         evidence = Evidence(
             trend.worsening(before.value, after.value),
-            code=self._code(before.results[-1], after.results[0]),
+            code=self.code(before.results[-1], after.results[0]),
         )
         remarks = [_IDENTICAL] if evidence.code == "identical" else []
         copied = evidence.code == "identical" and before.value == after.value
@@ -133,9 +134,7 @@ class Scales:
         """The likeliest first."""
         trend, before, after = self.trend, judged.before, judged.after
         controlled = not trend.exact and self._controls(before, after)
-        traces = [
-            r.journal.traces.get(trend.key.case) for r in (before.results[-1], after.results[0])
-        ]
+        traces = self._traces(before.results[-1], after.results[0])
         found = causes.explain(
             trend.metric,
             *traces,
@@ -189,19 +188,15 @@ class Scales:
         }
         return len(places) == 1 and all(place and place[0] for place in places)
 
-    def recompiled(self, first: Result, second: Result) -> bool:
-        return self._code(first, second) == "recompiled"
-
     def may_repeat(self, first: Result, second: Result) -> bool:
         """Whether two runs can be taken for the same code on the same card."""
         if self.trend.definition.kind != "device_time":
-            return not self.recompiled(first, second)
+            return self.code(first, second) != "recompiled"
         return self.on_one_card(first, second) and self._same_kernels(first, second)
 
     def _same_kernels(self, first: Result, second: Result) -> bool:
-        code, case = self._code(first, second), self.trend.key.case
-        traced = all(case in result.journal.traces for result in (first, second))
-        return code == "identical" or (code == "other" and traced)
+        code = self.code(first, second)
+        return code == "identical" or (code == "other" and all(self._traces(first, second)))
 
     def _noise(
         self, before: Level, after: Level, code: Code, detected: bool
@@ -209,13 +204,14 @@ class Scales:
         """Return the margin and the doubt."""
         trend, near = self.trend, (before.results[-1], after.results[0])
         one_card = self.on_one_card(*near)
-        within, method, new_host = trend.repeats_within[not one_card], 0.0, False
-        unseen = code == "other" and self._kernels_held_still(before, after)
-        if trend.definition.kind == "device_time":
-            method = peers_effect(*map(self._measurement, near))
+        kind, within = trend.definition.kind, trend.repeats_within[not one_card]
+        method = peers_effect(*map(self._measurement, near)) if kind == "device_time" else 0
+        unseen = kind in _BY_KERNELS and code == "other" and self._kernels_held_still(before, after)
+        new_host = False
+        if unseen and kind == "device_time":
             # The traces have timed it again and disagree, so it varies from process to process.
-            within = max(trend.repeats_within) if unseen else within
-        elif trend.definition.kind == "wall_time" and unseen and not one_card:
+            within = max(trend.repeats_within)
+        elif unseen and not one_card:
             # What is left is the host's time, and another card comes with another host.
             within, new_host = HOST_CLOCK_REPEATS_WITHIN[1], self.on_one_card(*after.results)
         known = math.log1p(within)
@@ -234,10 +230,8 @@ class Scales:
 
     def _kernels_held_still(self, before: Level, after: Level) -> bool:
         """Whether the value moved, and the traces of another process show next to none of it."""
-        old, new = (
-            kernel_seconds(result.journal.traces.get(self.trend.key.case))
-            for result in (before.results[-1], after.results[0])
-        )
+        traces = self._traces(before.results[-1], after.results[0])
+        old, new = (kernel_seconds(trace.kernels) if trace else 0 for trace in traces)
         change = after.value - before.value
         moved = abs(change) > self.trend.threshold * min(before.value, after.value)
         return bool(old and new and moved) and (new - old) / change < _TRACED_SHARE
@@ -323,7 +317,7 @@ class Scales:
         )
         return control_changes(self.trend.definition.kind, old, new)
 
-    def _code(self, before: Result, after: Result) -> Code:
+    def code(self, before: Result, after: Result) -> Code:
         if not self.trend.traits.get("kernel_case"):
             return "other"
         old, new = (run and run.package_digest for run in map(self._run, (before, after)))
@@ -332,13 +326,17 @@ class Scales:
         if self.trend.definition.kind not in _BY_KERNELS:
             return "other"  # The host's time does not depend on the machine code.
         if (before, after) not in self._recompiled:
-            traces = (result.journal.traces.get(self.trend.key.case) for result in (before, after))
+            traces = self._traces(before, after)
             self._recompiled[before, after] = bool(causes.kernel_changes(*traces))
         return "recompiled" if self._recompiled[before, after] else "other"
 
     def _measurement(self, result: Result) -> Measurement | None:
         measured = result.journal.cases.get(self.trend.key.case)
         return measured if measured and measured.status == "ok" else None
+
+    def _traces(self, first: Result, second: Result) -> tuple[Trace | None, Trace | None]:
+        case = self.trend.key.case
+        return first.journal.traces.get(case), second.journal.traces.get(case)
 
     def _run(self, result: Result) -> Conditions | None:
         return result.journal.measured_under.get(self.trend.key.case, result.journal.conditions)

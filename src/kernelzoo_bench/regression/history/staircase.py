@@ -118,7 +118,7 @@ class Staircase:
     def _possible_jump(self, index: int, start: int) -> Judged | None:
         """One that is too small to be sure of, and large enough to be worth measuring again."""
         trend, noise = self.trend, self.trend.levels.noise
-        if self.scales.recompiled(*self._results[index - 1 : index + 1]):
+        if self.scales.code(self._results[index - 1], self._results[index]) == "recompiled":
             noise = None  # Other kernels are a reason of their own to expect another level.
         least = (
             NOISE_DEVIATIONS * noise if noise else 0 if trend.of_a_case else math.log1p(LONE_CHANGE)
